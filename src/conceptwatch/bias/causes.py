@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..functional.context import relevance_share
 from ..relevance.explainer import Explainer, Trace
-from ..relevance.forward import isolated
+from ..relevance.isolation import isolated
 from ..tasks import Match
 from .audit import SwapTest
 from .decision import FIRST_ROUND

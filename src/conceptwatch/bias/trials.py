@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from ..relevance.explainer import record
-from ..relevance.forward import full_precision
 from ..relevance.outputs import gives_probabilities
 from ..relevance.study import Study, by_image
 from ..tasks import Prediction, Sample, Target
 from ..tasks.bank import Pick
+from ..tasks.masks import not_empty
 from .decision import FEWEST_IMAGES
 from .pixels import grown
 from .swaps import Photo, Swap, swap_background, swap_neighbour
@@ -79,7 +79,8 @@ class Bench:
         if inside is None:
             inside = torch.ones_like(pixels[0], dtype=torch.bool)
         targets = self.study.task.targets(sample, self.study.num_classes)
-        return Photo(pixels, {k: v for k, v in targets.items() if v.region.any()}, inside)
+        visible = not_empty({slot: target.region for slot, target in targets.items()})
+        return Photo(pixels, {slot: targets[slot] for slot in visible}, inside)
 
     def showing(self, image: bytes, pixels: Tensor) -> Sample:
         """The sample ``image`` with other pixels, in the type that the model expects."""
@@ -89,8 +90,7 @@ class Bench:
         return replace(sample, image=pixels.clone(memory_format=torch.contiguous_format))
 
     def predict(self, sample: Sample) -> Prediction:
-        image = full_precision(sample.image)
-        return self.study.task.predict(self.study.subject.model, image, sample)
+        return self.study.subject.predict(self.study.task, sample)
 
     def score(self, prediction: Prediction, target: Target) -> float:
         if not prediction.scores.isfinite().all():
@@ -103,7 +103,9 @@ class Bench:
         study = self.study
         if not items:
             return []
-        return study.subject.call(lambda: study.spread(work, items, what), study.device)
+        return study.subject.call(
+            lambda: study.spread(work, items, what), study.device, exact=False
+        )
 
     def look_at(self, picks: Collection[Pick]) -> None:
         """Add to ``sightings``."""

@@ -11,9 +11,9 @@ from torch import nn
 
 from ..board.text import tag
 from ..errors import SetupError
-from ..relevance.forward import Subject, full_precision
+from ..relevance.forward import Subject
 from ..relevance.study import Outcome, Study, run_jobs
-from ..tasks import Prediction, Sample, Task
+from ..tasks import Task
 from ..tasks.bank import Bank
 from ..tasks.batches import split_batch
 from ..tasks.infer import infer_task
@@ -162,7 +162,7 @@ class Team:
         task = self._task = self._task or infer_task(split_batch(batch)[1])
         subject = Subject(self.network(pl_module))
         for sample in task.samples(*task.split(batch))[:1]:
-            predict = partial(_predict, task, subject.model, sample)
+            predict = partial(subject.predict, task, sample)
             self._num_classes = subject.call(predict, sample.image.device).num_classes
             for member in self.members:
                 member._prepare(pl_module, subject, task, sample)
@@ -177,7 +177,3 @@ class Team:
             names.require(labelled.values())
             if keep:
                 self._bank.offer(sample, labelled)
-
-
-def _predict(task: Task, model: nn.Module, sample: Sample) -> Prediction:
-    return task.predict(model, full_precision(sample.image).clone(), sample)

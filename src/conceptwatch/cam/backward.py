@@ -11,7 +11,7 @@ from ..relevance.explainer import record
 from ..relevance.forward import Subject
 from ..relevance.graph import Graph
 from ..relevance.layers import parse_layers
-from ..relevance.recipe import Recipe, Rule
+from ..relevance.recipe import Rule
 from ..tasks import Sample, Task
 from .activations import Frame, unit_range
 
@@ -25,6 +25,7 @@ class Backward:
         requests = parse_layers(layers, subject.modules)
         recording = record(subject, task, sample, [m for r in requests for m in r.modules])
         self._task, self._prediction, self._size = task, recording.output, sample.size
+        self._subject = subject
         self._image = recording.recorder.image
         self._output = recording.recorder.node_of(recording.output.scores)
         self._levels = {
@@ -36,11 +37,11 @@ class Backward:
 
     @cached_property
     def _gradient(self) -> Graph:
-        return Graph(self._output, self._image, Recipe(Rule("gradient")))
+        return Graph(self._output, self._image, self._subject.recipe(Rule("gradient")))
 
     @cached_property
     def _zplus(self) -> Graph:
-        return Graph(self._output, self._image, Recipe(Rule("zplus")))
+        return Graph(self._output, self._image, self._subject.recipe(Rule("zplus")))
 
     def grad_cam(self, label: int | None, frame: Frame) -> Tensor:
         """Each level's maps weighted by their mean gradient, and the levels added."""

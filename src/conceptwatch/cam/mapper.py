@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Literal, get_args
 
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, affine
 
 from ..errors import SetupError
+from ..relevance.batching import Batches
 from ..relevance.explainer import Explainer, Method
-from ..relevance.forward import Subject, full_precision, isolated
+from ..relevance.forward import Subject, full_precision
+from ..relevance.isolation import isolated
 from ..relevance.layers import parse_layers
 from ..tasks import Prediction, Sample, Task
 from .activations import Activations, Frame, capture, find_frame, find_pyramid, unit_range
@@ -77,6 +80,7 @@ class Mapper:
     ) -> None:
         self._subject, self._task, self._settings = subject, task, settings
         self.layers, self._progress = layers, progress
+        self._batches = Batches(settings.batch_size)
         self.passes = 0
 
     def maps(
@@ -88,7 +92,7 @@ class Mapper:
             sample = replace(sample, image=full_precision(sample.image).clone())
             if self.layers is None:
                 self.layers = [self._default_layer(sample)]
-            predict = partial(self._predict, sample)
+            predict = partial(self._subject.predict, self._task, sample)
             frame = self._subject.call(
                 partial(find_frame, self._subject.model, sample.image, predict), device
             )
@@ -103,11 +107,8 @@ class Mapper:
                     maps["lrp"] = [backward.heatmap(label) for label in labels]
         return prediction, {method: maps[method] for method in methods}
 
-    def _predict(self, sample: Sample, image: Tensor) -> Prediction:
-        return self._task.predict(self._subject.model, image.clone(), sample)
-
     def _default_layer(self, sample: Sample) -> str:
-        run = partial(self._predict, sample, sample.image)
+        run = partial(self._subject.predict, self._task, sample)
         look = partial(find_pyramid, self._subject.modules, run)
         if pyramid := self._subject.call(look, sample.image.device):
             return pyramid
@@ -122,7 +123,7 @@ class Mapper:
         levels = capture(
             modules,
             parse_layers(self.layers, modules),
-            lambda: answers.append(self._predict(sample, sample.image)),
+            lambda: answers.append(self._subject.predict(self._task, sample)),
         )
         if not all(tensor.isfinite().all() for tensor in (answers[0].scores, *levels)):
             raise SetupError(
@@ -178,11 +179,12 @@ class Mapper:
             methods = methods - {"crown_cam"}
         chosen = self._chosen(activations, methods)
         numbers = sorted(set().union(*chosen.values()))
+        supports = [task.support(original, label) for label in labels if "score_cam" in methods]
         answers = self._masked_passes(sample, activations, numbers)
         for number, (activation, masked) in zip(numbers, answers, strict=True):
             for place, label in enumerate(labels):
                 if number in chosen.get("score_cam", ()):
-                    sums["score_cam"][place].add(task.support(original, masked, label), activation)
+                    sums["score_cam"][place].add(supports[place](masked), activation)
                 if number in chosen.get("crown_cam", ()):
                     found = task.boxes(masked, label)
                     scores = box_scores(boxes[place], found)
@@ -200,11 +202,14 @@ class Mapper:
         self, sample: Sample, activations: Activations, numbers: Sequence[int]
     ) -> Iterable[tuple[Tensor, Prediction]]:
         """Equation 2: each map, and the model's answer for the image multiplied by it."""
+
+        def answers(maps: Tensor, part: slice) -> list[Prediction]:
+            images = (unit_range(maps[part])[:, None] * sample.image).to(sample.image.dtype)
+            return self._task.predict_all(self._subject.model, images, sample)
+
         for maps in activations.maps(numbers, self._settings.batch_size):
-            images = (unit_range(maps)[:, None] * sample.image).to(sample.image.dtype)
-            yield from zip(
-                maps, self._task.predict_all(self._subject.model, images, sample), strict=True
-            )
+            parts = self._batches.map(partial(answers, maps), len(maps))
+            yield from zip(maps, chain.from_iterable(parts), strict=True)
             self.passes += len(maps)
             self._progress(len(maps))
 

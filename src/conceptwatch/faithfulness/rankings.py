@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import SetupError
 from ..relevance.explainer import Method, Trace
+from ..relevance.isolation import isolated
 from ..relevance.recipe import Rule, RuleName
 from ..relevance.tape import ancestry
 from ..tasks import Match
@@ -38,13 +39,14 @@ def attributions(
         }
     if ranking not in ("max_activation", "mean_activation"):
         return trace.relevance(match)
-    tensors = {node.index: node.tensor for node in ancestry(trace.output)}
+    nodes = {node.index: node for node in ancestry(trace.output)}
     found = {}
     for name, layer in layers.items():
-        maps = [
-            tensors[n].movedim(axis, -1).reshape(-1, layer.channels)
-            for n, axis in layer.axes.items()
-        ]
+        with isolated(trace.like.device):
+            maps = [
+                nodes[n].tensor.movedim(axis, -1).reshape(-1, layer.channels)
+                for n, axis in layer.axes.items()
+            ]
         positive = torch.cat(maps).clamp(min=0)
         found[name] = positive.amax(0) if ranking == "max_activation" else positive.mean(0)
     return found

@@ -16,6 +16,7 @@ from ..relevance.flipping import Flipper
 from ..relevance.forward import Subject
 from ..relevance.recipe import Rule
 from ..relevance.survey import matches_of
+from ..tasks import Match
 from ..tasks.bank import Bank, Pick
 from .curves import both_curves
 from .rankings import Ranking, attributions
@@ -70,21 +71,30 @@ class Ranker:
     steps: int | None
 
     def __call__(self, trace: Trace, picks: Sequence[Pick]) -> list[Ranked]:
+        matches = matches_of(trace, picks)
+        chances = [
+            torch.Generator().manual_seed(int.from_bytes(pick.image[:6], "big") + pick.slot)
+            for pick in matches
+        ]
+        objects = list(zip(matches, matches.values(), chances, strict=True))
+        rows = [attributions(self.ranking, trace, match, chance) for _, match, chance in objects]
+        layers = trace.attribution.layers if rows else ()
+        stacked = {name: torch.stack([row[name] for row in rows]).cpu() for name in layers}
         results = []
-        for pick, match in matches_of(trace, picks).items():
-            chance = torch.Generator().manual_seed(
-                int.from_bytes(pick.image[:6], "big") + pick.slot
-            )
-            ranked, curves = attributions(self.ranking, trace, match, chance), {}
-            if pick in self.flipped:
-                flipper = Flipper(self.subject, trace, match)
-                for name, random in attributions("random", trace, match, chance).items():
-                    own = both_curves(flipper, name, ranked[name], False, self.steps)
-                    curves[name] = torch.stack(
-                        [own, both_curves(flipper, name, random, True, self.steps)]
-                    )
-            results.append(Ranked(pick.label, {k: v.cpu() for k, v in ranked.items()}, curves))
+        for place, (pick, match, chance) in enumerate(objects):
+            ranked = {name: each[place] for name, each in stacked.items()}
+            curves = self._curves(trace, match, ranked, chance) if pick in self.flipped else {}
+            results.append(Ranked(pick.label, ranked, curves))
         return results
+
+    def _curves(
+        self, trace: Trace, match: Match, ranked: Mapping[str, Tensor], chance: torch.Generator
+    ) -> dict[str, Tensor]:
+        flipper, curves = Flipper(self.subject, trace, match), {}
+        for name, random in attributions("random", trace, match, chance).items():
+            own = both_curves(flipper, name, ranked[name], False, self.steps)
+            curves[name] = torch.stack([own, both_curves(flipper, name, random, True, self.steps)])
+        return curves
 
 
 def summarise(objects: Sequence[Ranked]) -> list[LayerFaithfulness]:

@@ -14,7 +14,7 @@ from ..functional.context import object_context, relevance_share
 from ..tasks import Match, Sample
 from ..tasks.bank import Pick
 from .explainer import Explainer, Trace
-from .forward import isolated
+from .isolation import isolated
 from .study import Study, by_image
 from .summary import Concept, concept_of
 from .survey import Measured, matches_of

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -78,12 +78,11 @@ class Propagation(Attribution):
         if known is None:
             known = dict(self.graph.backward(self._start([match]), top.axes))
         reached = {node: known[node] for node in top.axes if node in known}
-        return torch.cat([self._filtered(reached, order, part) for part in self._parts(conditions)])
 
-    def _parts(self, conditions: Conditions) -> Iterator[Conditions]:
-        size = self.graph.max_lanes
-        for start in range(0, len(next(iter(conditions.values()))), size):
-            yield {name: chosen[start : start + size] for name, chosen in conditions.items()}
+        def filtered(part: slice) -> Tensor:
+            return self._filtered(reached, order, {k: v[part] for k, v in conditions.items()})
+
+        return torch.cat([*self.graph.lanes.map(filtered, len(conditions[order[0]]))])
 
     def _filtered(
         self, relevance: Mapping[int, Tensor], order: list[str], conditions: Conditions

@@ -17,8 +17,9 @@ from zennit.rules import Pass
 from ..errors import SetupError
 from ..tasks import Match, Sample, Task
 from .attribution import Attribution, Conditions, start_lanes
-from .forward import evaluating, full_precision
+from .forward import full_precision
 from .graph import Graph
+from .isolation import evaluating
 from .layers import Layer
 
 

@@ -99,17 +99,18 @@ class Latent:
 
     def __init__(self, attribution: Attribution, path: list[Node], use_activations: bool) -> None:
         graph, self._layers = attribution.graph, attribution.layers
-        self._like = path[-1].tensor.new_zeros(0)
+        self._like = path[-1].like
         first_layer = next(node for node in path if node.operation in WEIGHTED)
         self._preparation = Graph(first_layer.inputs[0], path[0], Recipe(Rule()))
         # A convolution's activation is taken after the batch norm that was folded into it.
-        tensors = {node.index: node.tensor[None] for node in path}
-        activations = {
-            node: tensors[graph.folded_into.get(node, node)]
-            for layer in self._layers.values()
-            for node in layer.axes
-        }
-        self._activations = activations if use_activations else None
+        nodes = {node.index: node for node in path}
+        self._activations = None
+        if use_activations:
+            self._activations = {
+                node: nodes[graph.folded_into.get(node, node)].tensor[None]
+                for layer in self._layers.values()
+                for node in layer.axes
+            }
         for name, layer in self._layers.items():
             shapes = [graph.shapes[node] for node in layer.axes]
             if any(len(shape) != 4 or shape[0] != 1 for shape in shapes):

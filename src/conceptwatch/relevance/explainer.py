@@ -13,11 +13,12 @@ from ..errors import SetupError
 from ..tasks import Match, Prediction, Sample, Task
 from .attribution import Attribution, Propagation
 from .context import Estimator, Latent, OnePass, PerConcept, channel_sums
-from .forward import Recording, Subject, isolated
+from .forward import Recording, Subject
 from .graph import Graph
+from .isolation import isolated
 from .layers import Request, default_layers, find_layers, norms_after, parse_layers
 from .outputs import gives_probabilities
-from .recipe import Recipe, Rule, RuleName
+from .recipe import Rule, RuleName
 from .tape import Node, ancestry
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class Trace:
 
     @property
     def like(self) -> Tensor:
-        return self.output.tensor.new_zeros(0)
+        return self.output.like
 
     @property
     def is_finite(self) -> bool:
@@ -84,22 +85,22 @@ class Trace:
 
     def scores(self, matches: Sequence[Match]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Concept relevance and context scores: objects × channels for each layer."""
-        layers, size = self.attribution.layers, self.attribution.graph.max_lanes
+        layers = self.attribution.layers
+
+        def score(part: slice) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+            maps = self.attribution.relevance(matches[part])
+            blank = self.like.new_zeros(len(matches[part]))
+            sums = {name: channel_sums(layer, maps, blank) for name, layer in layers.items()}
+            return sums, self.estimator(matches[part], maps)
+
         with isolated(self.like.device):
-            relevance = {name: [self.like.new_zeros(0, layers[name].channels)] for name in layers}
-            context = {name: list(rows) for name, rows in relevance.items()}
-            for start in range(0, len(matches), size):
-                part = matches[start : start + size]
-                maps = self.attribution.relevance(part)
-                for name, scores in self.estimator(part, maps).items():
-                    context[name].append(scores)
-                    blank = self.like.new_zeros(len(part))
-                    relevance[name].append(channel_sums(layers[name], maps, blank))
-            return _joined(relevance), _joined(context)
+            empty = {name: self.like.new_zeros(0, layer.channels) for name, layer in layers.items()}
+            parts = [(empty, empty), *self.attribution.graph.lanes.map(score, len(matches))]
+            return _joined([sums for sums, _ in parts]), _joined([scores for _, scores in parts])
 
 
-def _joined(rows: dict[str, list[Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.cat(parts) for name, parts in rows.items()}
+def _joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def record(
@@ -138,7 +139,7 @@ class Explainer:
 
             with torch.inference_mode(False), torch.no_grad():
                 self._copy = ModelCopy(subject.model, method.composite)
-        self._recipe = Recipe(method.rule, subject.parameter_memory)
+        self._recipe = subject.recipe(method.rule)
 
     def watched(self, sample: Sample) -> list[str]:
         """The modules whose outputs a record has to mark."""
@@ -192,7 +193,7 @@ class Explainer:
         return parse_layers(self.layers, self.subject.modules)
 
     def _estimator(self, attribution: Attribution, scores: Node) -> Estimator:
-        like = scores.tensor.new_zeros(0)
+        like = scores.like
         if self.method.estimator != "heatmap":
             return Latent(attribution, ancestry(scores), self.method.estimator == "activation")
         if self.method.rule.non_negative:

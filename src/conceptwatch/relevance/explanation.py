@@ -14,7 +14,8 @@ from ..tasks import Match, Task
 from ..tasks.infer import read_inputs
 from .attribution import Attribution
 from .explainer import EstimatorName, Explainer, Method, traces
-from .forward import Subject, isolated
+from .forward import Subject
+from .isolation import isolated
 from .recipe import Rule, RuleName
 
 Concepts = int | Sequence[int] | Tensor

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..tasks import Match
 from .attribution import start_lanes
+from .batching import Batches
 from .explainer import Trace
 from .forward import Subject
 from .outputs import after_last_weights
@@ -23,7 +24,7 @@ class Flipper:
 
     def __init__(self, subject: Subject, trace: Trace, match: Match) -> None:
         self._subject, self._layers = subject, trace.attribution.layers
-        self._at_once = (trace.attribution.graph.max_lanes + 1) // 2
+        self._batches = Batches((trace.attribution.graph.lanes.size + 1) // 2)
         logits, weights = subject.call(partial(_class_logit, trace, match), trace.like.device)
         self._replay = Replay(logits)
         self._places = weights.nonzero(as_tuple=True)
@@ -32,15 +33,15 @@ class Flipper:
 
     def logits(self, layer: str, kept: Tensor) -> Tensor:
         """One logit for each row of ``kept`` (variants × channels; false for a flipped concept)."""
+        found, kept = self._layers[layer], kept.to(self.logit.device)
 
-        def run() -> Tensor:
-            found, results = self._layers[layer], []
-            for part in kept.to(self.logit.device).split(self._at_once):
-                changes = {node: partial(found.select, node, chosen=part) for node in found.axes}
-                results.append(self._read(self._replay.lanes(changes)).expand(len(part)))
-            return torch.cat(results)
+        def run(part: slice) -> Tensor:
+            changes = {node: partial(found.select, node, chosen=kept[part]) for node in found.axes}
+            return self._read(self._replay.lanes(changes)).expand(len(kept[part]))
 
-        return self._subject.call(run, self.logit.device)
+        return self._subject.call(
+            lambda: torch.cat([*self._batches.map(run, len(kept))]), kept.device
+        )
 
     def _read(self, lanes: Tensor) -> Tensor:
         return self._weights @ lanes.movedim(0, -1)[self._places]

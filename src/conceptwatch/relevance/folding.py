@@ -18,7 +18,6 @@ from .rules.maps import Convolution
 from .rules.mixing import batch_norm_terms
 from .rules.weighted import WeightedLayer, read_layer
 from .tape import LAYER, VIEW, Node, value_of
-from .windows import Window
 
 _UNCHANGED = frozenset({LAYER, "clone", "_to_copy"})
 
@@ -79,7 +78,7 @@ class Folding:
 
 def _keeps_values(node: Node) -> bool:
     if node.operation == VIEW:
-        return Window.of(node.tensor).covers_memory
+        return node.window.covers_memory
     return node.operation in _UNCHANGED
 
 
@@ -100,11 +99,11 @@ def _channel_affine(node: Node, start: Node) -> tuple[Tensor, Tensor] | None:
         return None
     if reversed_order and node.operation in ("div", "sub"):
         return None
-    constant = torch.as_tensor(value_of(operands[not reversed_order]), dtype=node.tensor.dtype)
-    along = axis - node.tensor.ndim
+    constant = torch.as_tensor(value_of(operands[not reversed_order]), dtype=node.like.dtype)
+    along = axis - len(node.shape)
     if constant.numel() != (constant.shape[along] if constant.ndim >= -along else 1):
         return None
-    vector = constant.to(node.tensor.device).flatten().expand(channels)
+    vector = constant.to(node.like.device).flatten().expand(channels)
     zeros, ones = torch.zeros_like(vector), torch.ones_like(vector)
     if node.operation in ("mul", "div"):
         return (vector.clone() if node.operation == "mul" else 1 / vector), zeros
@@ -124,7 +123,7 @@ def _as_convolution(node: Node, like: WeightedLayer | None) -> WeightedLayer | N
     if terms is None or like is None or not isinstance(like.map, Convolution):
         return None
     per_group, axes = like.map.weight.shape[1], len(like.map.stride)
-    identity = torch.eye(per_group).to(node.tensor).repeat(like.map.groups, 1)
+    identity = torch.eye(per_group).to(node.like).repeat(like.map.groups, 1)
     convolution = replace(
         like.map, weight=identity[(..., *[None] * axes)], stride=[1] * axes, padding=[0] * axes
     )

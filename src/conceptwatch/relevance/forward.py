@@ -13,6 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 from ..errors import SetupError
+from ..tasks import Prediction, Sample, Task
+from .isolation import evaluating, isolated
+from .recipe import Recipe, Rule
 from .recorder import HALF_PRECISION, FullPrecision, Recorder
 from .rules.registry import module_operation
 from .tape import Node, Signature, map_nested, tensors_by_key, varies
@@ -27,31 +30,6 @@ class Recording(Generic[Output]):
     output: Output
     recorder: Recorder
     calls: dict[str, list[dict[str, Node]]]
-
-
-@contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
-    """Full precision, no gradients and a private random state, whatever the caller has set."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-    ):
-        yield
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode. The flags are set directly: an overridden ``train`` may do much more."""
-    flags = {module: module.training for module in model.modules()}
-    try:
-        for module in flags:
-            module.training = False
-        yield
-    finally:
-        for module, flag in flags.items():
-            module.training = flag
 
 
 @contextmanager
@@ -103,14 +81,21 @@ class Subject:
                 if parameter.dtype in HALF_PRECISION
             } | {name: full_precision(b).clone() for name, b in self._caller.named_buffers()}
         self._is_halved = any(each.dtype in HALF_PRECISION for each in parameters.values())
-        self.parameter_memory = {
+        self._parameter_memory = {
             tensor.untyped_storage() for tensor in (parameters | self._substitutes).values()
         }
+        self._recipes: dict[Rule, Recipe] = {}
 
-    def call(self, function: Callable[[], Output], device: torch.device) -> Output:
+    def recipe(self, rule: Rule) -> Recipe:
+        """All who use one rule share its prepared weights."""
+        return self._recipes.setdefault(rule, Recipe(rule, self._parameter_memory))
+
+    def call(
+        self, function: Callable[[], Output], device: torch.device, exact: bool = True
+    ) -> Output:
         """``function()``, during which the model runs as it does in ``record``, but unrecorded."""
         with (
-            isolated(device),
+            isolated(device, exact),
             evaluating(self.model),
             torch.compiler.set_stance("force_eager"),
             FullPrecision() if self._is_halved else nullcontext(),
@@ -119,6 +104,11 @@ class Subject:
                 self._caller, self._substitutes, (function,)
             )
         return result
+
+    def predict(self, task: Task, sample: Sample, image: Tensor | None = None) -> Prediction:
+        """Inside ``call``: the answer for the sample, or for another ``image`` in its place."""
+        pixels = full_precision(sample.image if image is None else image)
+        return task.predict(self.model, pixels.clone(), sample)
 
     def record(
         self, image: Tensor, run: Callable[[Tensor], Output], watched: Sequence[str]

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..errors import SetupError
+from .batching import Batches
 from .folding import Folding
 from .recipe import Recipe
-from .rules.derivative import Derivative
 from .rules.elementwise import Scaled
+from .rules.gradient import gradient_step
 from .rules.registry import RULES, no_rule
 from .rules.step import Step
 from .rules.weighted import weighted_step
@@ -39,6 +40,8 @@ class Graph:
         self.rule = recipe.rule
         folding = Folding(path)
         self.weighted = {node.index for node in folding.layers}
+        # A weighted layer hands relevance to all of its input, so there are no zeros to look for.
+        self._dense = {layer.source.index for layer in folding.layers.values()}
         self.folded_into = {node.index: end.index for node, end in folding.ends.items()}
         self.shapes = {scores.index: scores.shape, image.index: image.shape}
         self.steps: dict[int, Step] = {}
@@ -46,7 +49,7 @@ class Graph:
             if node.index in self.shapes:
                 step = self.steps[node.index] = _step_for(node, folding, recipe)
                 self.shapes.update(zip(step.sources, step.source_shapes, strict=True))
-        self.max_lanes = max(1, _LANE_ELEMENTS // max(map(math.prod, self.shapes.values())))
+        self.lanes = Batches(max(1, _LANE_ELEMENTS // max(map(math.prod, self.shapes.values()))))
 
     def backward(
         self, starts: Mapping[int, Tensor], wanted: Collection[int]
@@ -69,8 +72,9 @@ class Graph:
             if index == self.image or leads_to_wanted.isdisjoint(self.steps[index].sources):
                 continue
             step = self.steps[index]
+            selective = step.selective and index not in self._dense
             for source, part in zip(step.sources, step.backward(relevance), strict=True):
-                if source in leads_to_wanted and (not step.selective or _has_mass(part)):
+                if source in leads_to_wanted and (not selective or _has_mass(part)):
                     waiting[source] = waiting[source] + part if source in waiting else part
 
     def push(self, masks: Tensor, wanted: Collection[int]) -> Iterator[tuple[int, Tensor]]:
@@ -132,7 +136,7 @@ def _has_mass(lanes: Tensor) -> bool:
 
 def _step_for(node: Node, folding: Folding, recipe: Recipe) -> Step:
     if recipe.rule.name == "gradient" and node.operation not in _SAME_UNDER_ALL_RULES:
-        return Derivative(node, recipe)
+        return gradient_step(node, recipe)
     if node in folding.layers:
         return weighted_step(folding.layers[node], recipe)
     if node in folding.absorbed:

@@ -129,7 +129,7 @@ def _outputs(name: str, calls: list[dict[str, Node]], module: nn.Module) -> dict
 def channel_axis(node: Node) -> int:
     if node.channel_axis is not None:
         return node.channel_axis
-    return 1 if node.tensor.ndim > 3 else node.tensor.ndim - 1
+    return 1 if len(node.shape) > 3 else len(node.shape) - 1
 
 
 def _channels(node: Node) -> int:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -30,6 +31,7 @@ from .tape import (
     map_nested,
     varies,
 )
+from .thrift import Thrift
 from .windows import Window
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
@@ -105,7 +107,9 @@ class Recorder(TorchDispatchMode):
     def __init__(self, image: Tensor) -> None:
         super().__init__()
         self.modules = [""]
-        self._memory: dict[UntypedStorage, _Memory] = {}
+        # Weak, so that memory is freed once neither the model nor a node holds it.
+        self._memory: WeakKeyDictionary[UntypedStorage, _Memory] = WeakKeyDictionary()
+        self._thrift = Thrift()
         self._count = 0
         self._paused = 0
         self.image = self._add(image, IMAGE, {})
@@ -119,13 +123,17 @@ class Recorder(TorchDispatchMode):
         window = Window.of(tensor)
         if window not in memory.views:
             memory.views[window] = self._add(tensor, VIEW, {"base": memory.content})
-        return memory.views[window]
+        node = memory.views[window]
+        if node.held is None:
+            node.hold(tensor.detach())
+        return node
 
     def mark_layer(self, tensor: Tensor) -> tuple[Tensor, Node]:
         """A copy of a layer's output for the model to go on with, which nothing else aliases."""
         with self.paused():
             copy = tensor.clone()
             node = self._add(copy, LAYER, {"self": self.node_of(tensor)})
+            self._thrift.read(LAYER, node.inputs)
             self._hold(node)
         return copy, node
 
@@ -160,6 +168,9 @@ class Recorder(TorchDispatchMode):
             else {}
         )
         overwritten = list(find_nested((given.get(name) for name in schema.written), Tensor))
+        if recording:
+            sources = filter(varies, find_nested(arguments.values(), Node))
+            self._thrift.read(schema.name, [*dict.fromkeys(sources)])
         for tensor in overwritten:
             self._preserve(tensor)
         result = function(*args, **kwargs)
@@ -212,6 +223,7 @@ class Recorder(TorchDispatchMode):
         node.conditions = tuple(source for source in sources if source.discrete)
         node.raw = operation not in WEIGHTED and all(source.raw for source in inputs)
         node.channel_axis = _channel_axis(node)
+        self._thrift.add(node)
         self._count += 1
         self._memory_of(tensor).readers.append(node)
         return node
@@ -223,23 +235,24 @@ class Recorder(TorchDispatchMode):
 
     def _hold(self, node: Node) -> None:
         """Make ``node`` the content of its memory, or of the part that it covers."""
-        memory, window = self._memory_of(node.tensor), Window.of(node.tensor)
+        memory, window = self._memory_of(node.tensor), node.window
         if not window.covers_memory:
             base = memory.content
-            whole = _whole(node.tensor) if base is None else Window.of(base.tensor).on(node.tensor)
+            whole = _whole(node.tensor) if base is None else base.window.on(node.tensor)
             node = self._add(whole, WRITE, {"base": base, "part": node})
         memory.content = node
-        memory.views = {Window.of(node.tensor): node}
+        memory.views = {node.window: node}
 
     def _preserve(self, tensor: Tensor) -> None:
         """Before a write in place, move the nodes that look into this memory to a copy."""
         memory = self._memory_of(tensor)
-        if memory.readers:
+        readers = [node for node in memory.readers if node.held is not None]
+        if readers:
             copy = _whole(tensor).clone()
-            for node in memory.readers:
+            for node in readers:
                 old = node.tensor
-                node.tensor = copy.as_strided(old.shape, old.stride(), old.storage_offset())
-            memory.readers = []
+                node.hold(copy.as_strided(old.shape, old.stride(), old.storage_offset()))
+        memory.readers = []
 
     def _follows(self, tensor: Tensor) -> bool:
         """Whether ``tensor`` depends on the image."""
@@ -257,14 +270,14 @@ def _whole(tensor: Tensor) -> Tensor:
 def _channel_axis(node: Node) -> int | None:
     """The axis along which the last weighted layer's output features lie, if it is still one."""
     if node.operation in MATRIX_PRODUCTS:
-        return node.tensor.ndim - 1
+        return len(node.shape) - 1
     if node.operation in WEIGHTED:
         return 1
     known = [source for source in node.inputs if source.channel_axis is not None]
     if node.operation == VIEW and known:
-        base, axis = known[0].tensor, known[0].channel_axis
+        base, axis = known[0].window, known[0].channel_axis
         assert axis is not None
-        layout = list(zip(node.shape, node.tensor.stride(), strict=True))
-        alike = [i for i, (n, step) in enumerate(layout) if step == base.stride(axis) and n > 1]
+        layout = list(zip(node.shape, node.window.strides, strict=True))
+        alike = [i for i, (n, step) in enumerate(layout) if step == base.strides[axis] and n > 1]
         return alike[0] if alike and node.shape[alike[0]] <= base.shape[axis] else None
-    return next((s.channel_axis for s in known if s.tensor.ndim == node.tensor.ndim), None)
+    return next((s.channel_axis for s in known if len(s.shape) == len(node.shape)), None)

@@ -27,7 +27,6 @@ from .tape import (
     find_nested,
     map_nested,
 )
-from .windows import Window
 
 # These treat each entry of the first axis alone, so the lanes can join that axis.
 _BY_IMAGE = frozenset(
@@ -118,19 +117,19 @@ class Replay:
         def twin_of(source: Node) -> Node:
             return twins[source] if source in changed else Node(source.tensor)
 
-        window = Window.of(node.tensor)
+        window = node.window
         if node.operation == VIEW:
             tensor = window.on(twins[node.first].tensor)
         else:
             value = image if node is self._path[0] else self._compute(node, changed)[0]
-            tensor = window.on(node.tensor.new_empty(window.span)).copy_(value)
+            tensor = window.on(node.like.new_empty(window.span)).copy_(value)
         indices = node.indices
         if indices is not None and node.signature is not None and not self._is_choice(node):
             positions = replace(node, signature=replace(node.signature, output=-1))
             indices = Node(self._compute(positions, changed)[0])
         return replace(
             node,
-            tensor=tensor,
+            held=tensor,
             arguments={key: map_nested(v, Node, twin_of) for key, v in node.arguments.items()},
             inputs=tuple(twins[source] for source in node.inputs if source in changed),
             conditions=tuple(twins[source] for source in node.conditions if source in changed),
@@ -145,15 +144,18 @@ class Replay:
         count = max((len(lanes) for lanes in changed.values()), default=1)
 
         def lanes_of(source: Node) -> Tensor:
-            return changed.get(source, source.tensor[None]).expand(count, *source.shape)
+            if source not in changed:
+                source.hold(source.tensor)  # Every variant reads it again.
+            lanes = changed[source] if source in changed else source.tensor[None]
+            return lanes.expand(count, *source.shape)
 
-        if not changed or not node.tensor.numel():
+        if not changed or 0 in node.shape:
             return lanes_of(node)
         if node.operation == LAYER:
             return lanes_of(node.first)
         if node.operation == VIEW:
-            memory = Window.of(node.first.tensor).spread(lanes_of(node.first))
-            return Window.of(node.tensor).read(memory)
+            memory = node.first.window.spread(lanes_of(node.first))
+            return node.window.read(memory)
         if node.operation == WRITE:
             return _written(node, lanes_of)
         if self._is_choice(node):
@@ -167,10 +169,10 @@ class Replay:
 
 
 def _written(node: Node, lanes_of: Callable[[Node], Tensor]) -> Tensor:
-    whole, part = Window.of(node.tensor), node.arguments["part"]
+    whole, part = node.window, node.arguments["part"]
     before = lanes_of(node.arguments["base"] or node)
     memory = whole.spread(before).clone(memory_format=torch.contiguous_format)
-    Window.of(part.tensor).read(memory).copy_(lanes_of(part))
+    part.window.read(memory).copy_(lanes_of(part))
     return whole.read(memory)
 
 

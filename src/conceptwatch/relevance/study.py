@@ -81,6 +81,7 @@ def run_jobs(study: Study, jobs: Sequence[Job], description: str) -> list[Outcom
                 if number == numbers[-1]:
                     recording = None
                 outcome.results.append(job.visit(trace, wanted[number][image]))
+                del trace  # Before the next job makes its own.
             except Exception as error:
                 outcome.fault = f"{type(error).__name__}: {error}"
             outcome.seconds = time.perf_counter() - started

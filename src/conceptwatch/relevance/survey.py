@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from ..tasks import Match
 from ..tasks.bank import Pick
 from ..tasks.names import ClassNames
@@ -31,6 +33,9 @@ def measure(trace: Trace, picks: Sequence[Pick]) -> list[Measured] | None:
     if not trace.is_finite:
         return None
     matches = matches_of(trace, picks)
+    if not matches:
+        return []
+    areas = torch.stack([match.region.float().mean() for match in matches.values()]).tolist()
     relevance, context = (
         {name: rows.cpu() for name, rows in scores.items()}
         for scores in trace.scores(list(matches.values()))
@@ -38,13 +43,13 @@ def measure(trace: Trace, picks: Sequence[Pick]) -> list[Measured] | None:
     return [
         Measured(
             pick,
-            float(match.region.float().mean()),
+            areas[row],
             ObjectScores(
                 {name: rows[row].clone() for name, rows in relevance.items()},
                 {name: rows[row].clone() for name, rows in context.items()},
             ),
         )
-        for row, (pick, match) in enumerate(matches.items())
+        for row, pick in enumerate(matches)
     ]
 
 

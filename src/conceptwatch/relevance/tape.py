@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
+
+from .windows import Window
 
 # Nodes that stand for no operation of PyTorch's.
 CONSTANT = "<constant>"
@@ -16,7 +19,12 @@ WRITE = "<write>"
 LAYER = "<layer>"
 
 MATRIX_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
-WEIGHTED = MATRIX_PRODUCTS | {"convolution", "_convolution"}
+CONVOLUTIONS = frozenset({"convolution", "_convolution"})
+WEIGHTED = MATRIX_PRODUCTS | CONVOLUTIONS
+BATCH_NORMS = (
+    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+    *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "_batch_norm_no_update"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,9 +46,12 @@ class Node:
 
     A ``discrete`` node is a mask or an index, or is computed from those alone. For relevance it is
     a constant, but a replay computes it again. ``conditions`` lists such arguments.
+
+    ``held`` is None once the values were let go; ``tensor`` then computes them again. They may be
+    laid out differently from the model's own, whose place in memory is ``window``.
     """
 
-    tensor: Tensor
+    held: Tensor | None
     operation: str = CONSTANT
     arguments: dict[str, Any] = field(default_factory=dict)
     signature: Signature | None = None
@@ -57,8 +68,30 @@ class Node:
         return f"Node({self.operation}, {tuple(self.shape)}, in {self.module!r})"
 
     @property
+    def tensor(self) -> Tensor:
+        if self.held is not None:
+            return self.held
+        if self.operation == LAYER:
+            return self.inputs[0].tensor
+        return self.bind([], lambda tensor: tensor)()
+
+    @cached_property
+    def window(self) -> Window:
+        return Window.of(self.tensor)
+
+    @cached_property
+    def like(self) -> Tensor:
+        """An empty tensor of its type and device."""
+        return self.tensor.new_empty(0)
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)
+        return self.window.shape
+
+    def hold(self, values: Tensor | None) -> None:
+        """Keep these equal values instead, or none."""
+        _ = self.window, self.like
+        self.held = values
 
     @property
     def first(self) -> Any:

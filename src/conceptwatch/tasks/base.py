@@ -188,8 +188,8 @@ class Task(ABC):
         """Like the scores: 1 where the model predicts ``label``, or any class if that is None."""
 
     @abstractmethod
-    def support(self, original: Prediction, changed: Prediction, label: int | None) -> Tensor:
-        """Score-CAM's score: how much of the original prediction a changed image keeps."""
+    def support(self, original: Prediction, label: int | None) -> Callable[[Prediction], Tensor]:
+        """Score-CAM's score: how much of ``original`` the prediction for a changed image keeps."""
 
     @abstractmethod
     def map_labels(self, targets: Collection[Target]) -> list[int | None]:

@@ -90,18 +90,24 @@ class Detection(Task):
 
     def match(self, prediction: Prediction, sample: Sample, probabilities: bool) -> list[Match]:
         assert isinstance(prediction, Detections) and isinstance(sample, BoxedSample)
-        pairs = sorted(self._pairs(prediction, sample).items())
-        return [_match(prediction, index, _target(sample, slot)) for slot, index in pairs]
+        pairs, labels = (
+            dict(sorted(self._pairs(prediction, sample).items())),
+            sample.labels.tolist(),
+        )
+        targets = [_target(sample, slot, labels[slot]) for slot in pairs]
+        return _matches(prediction, list(pairs.values()), targets)
 
     def targets(self, sample: Sample, num_classes: int | None) -> dict[int, Target]:
         assert isinstance(sample, BoxedSample)
-        return {slot: _target(sample, slot) for slot in range(len(sample.labels))}
+        return {slot: _target(sample, slot, k) for slot, k in enumerate(sample.labels.tolist())}
 
     def find(self, prediction: Prediction, target: Target, probabilities: bool) -> Match | None:
         assert isinstance(prediction, Detections) and target.corners is not None
         overlap = box_iou(prediction.corners.float(), target.corners[None])[:, 0]
         scores = prediction.scores * (overlap >= self.min_iou) * (prediction.labels == target.label)
-        return _match(prediction, int(scores.argmax()), target) if (scores > 0).any() else None
+        if not (scores > 0).any():
+            return None
+        return _matches(prediction, [int(scores.argmax())], [target])[0]
 
     def recognises(self, prediction: Prediction, target: Target, probabilities: bool) -> bool:
         match = self.find(prediction, target, probabilities)
@@ -119,16 +125,20 @@ class Detection(Task):
         assert isinstance(prediction, Detections)
         return torch.zeros_like(prediction.scores).index_fill(0, self._kept(prediction, label), 1)
 
-    def support(self, original: Prediction, changed: Prediction, label: int | None) -> Tensor:
+    def support(self, original: Prediction, label: int | None) -> Callable[[Prediction], Tensor]:
         """The mean, over the original boxes, of overlap plus score; 0 for one that is lost."""
-        before, after = self.boxes(original, label), self.boxes(changed, label)
-        if not len(after.scores):
-            return before.scores.new_zeros(())
-        same_class = before.labels[:, None] == after.labels
-        overlap, partner = (box_iou(before.corners, after.corners) * same_class).max(1)
-        return (overlap + after.scores[partner])[overlap >= self.min_iou].sum() / max(
-            1, len(overlap)
-        )
+        before = self.boxes(original, label)
+
+        def kept(changed: Prediction) -> Tensor:
+            after = self.boxes(changed, label)
+            if not len(after.scores):
+                return before.scores.new_zeros(())
+            same_class = before.labels[:, None] == after.labels
+            overlap, partner = (box_iou(before.corners, after.corners) * same_class).max(1)
+            found = (overlap + after.scores[partner]).where(overlap >= self.min_iou, 0)
+            return found.sum() / max(1, len(overlap))
+
+        return kept
 
     def map_labels(self, targets: Collection[Target]) -> list[int | None]:
         return [None]
@@ -164,23 +174,25 @@ class Detection(Task):
         return pairs
 
 
-def _target(sample: BoxedSample, slot: int) -> Target:
+def _target(sample: BoxedSample, slot: int, label: int) -> Target:
     valid = sample.pixel_mask
     if valid is None:
         valid = torch.ones(sample.size, dtype=torch.bool, device=sample.image.device)
-    if sample.masks is not None and sample.masks[slot].any():
-        region = sample.masks[slot]
-    else:
-        region = box_region(sample.corners[slot], sample.size)
-    return Target(slot, int(sample.labels[slot]), region & valid, valid, sample.corners[slot])
+    region = box_region(sample.corners[slot], sample.size)
+    if sample.masks is not None:
+        region = torch.where(sample.masks[slot].any(), sample.masks[slot], region)
+    return Target(slot, label, region & valid, valid, sample.corners[slot])
 
 
-def _match(prediction: Detections, index: int, target: Target) -> Match:
-    start = detection_start(prediction.scores, index)
-    box = tuple(prediction.corners[index].tolist())
-    return Match(
-        target.slot, target.label, float(start), index, start, target.region, target.valid, box
-    )
+def _matches(prediction: Detections, indices: list[int], targets: list[Target]) -> list[Match]:
+    scores, boxes = prediction.scores[indices].tolist(), prediction.corners[indices].tolist()
+    starts = [detection_start(prediction.scores, index) for index in indices]
+    return [
+        Match(target.slot, target.label, score, index, start, target.region, target.valid, (*box,))
+        for target, score, index, start, box in zip(
+            targets, scores, indices, starts, boxes, strict=True
+        )
+    ]
 
 
 def detection_start(scores: Tensor, index: int) -> Tensor:

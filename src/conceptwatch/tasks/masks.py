@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -22,6 +23,12 @@ class Regions:
     by_label: dict[int, Tensor]
     valid: Tensor
     independent: bool
+
+
+def not_empty(regions: dict[int, Tensor]) -> dict[int, Tensor]:
+    """It waits for the device once, and not once a region."""
+    has_pixels = torch.stack([each.any() for each in regions.values()]).tolist() if regions else []
+    return dict(compress(regions.items(), has_pixels))
 
 
 def channels_first(mask: Tensor, size: tuple[int, int]) -> Tensor:
@@ -121,9 +128,7 @@ def _from_channels(
         valid &= (strongest > 0) & _none_of(labels, ignore or ())
         regions = [labels == label for label in range(num_outputs)]
     kept = {i: region & valid for i, region in enumerate(regions) if i not in (ignore or ())}
-    return Regions(
-        {i: region for i, region in kept.items() if region.any()}, valid, bool(multilabel)
-    )
+    return Regions(not_empty(kept), valid, bool(multilabel))
 
 
 def _values_outside_unit(mask: Tensor) -> list[int]:

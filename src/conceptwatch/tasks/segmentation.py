@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -13,7 +15,7 @@ from torch.nn.functional import interpolate
 from ..errors import SetupError
 from .base import Match, Prediction, Sample, Target, Task
 from .batches import describe, unpack_images
-from .masks import Regions, channels_first, read_mask
+from .masks import Regions, channels_first, not_empty, read_mask
 
 _AGREEMENT = 0.4
 
@@ -23,6 +25,19 @@ class MaskedSample(Sample):
     mask: Tensor
     roi: Tensor | None
     has_ones: bool
+
+
+@dataclass(frozen=True)
+class PixelScores(Prediction):
+    """classes × height × width, with what all objects of the image need of them."""
+
+    @cached_property
+    def winners(self) -> Tensor:
+        return self.scores.max(0)[1]
+
+    @cached_property
+    def log_total(self) -> Tensor:
+        return self.scores.logsumexp(0)
 
 
 class Segmentation(Task):
@@ -90,23 +105,30 @@ class Segmentation(Task):
         if logits.shape[2:] != sample.size:
             _check_stride(logits, sample.size)
             logits = interpolate(logits, sample.size, mode="bilinear", align_corners=False)
-        return Prediction(logits[0], logits.shape[1])
+        return PixelScores(logits[0], logits.shape[1])
 
     def labelled(self, sample: Sample, num_classes: int | None) -> dict[int, int]:
         return {label: label for label in self._regions(sample, num_classes).by_label}
 
     def match(self, prediction: Prediction, sample: Sample, probabilities: bool) -> list[Match]:
         assert isinstance(sample, MaskedSample)
-        if not prediction.scores.isfinite().all():
-            return []
-        matches = []
         targets = list(self.targets(sample, prediction.num_classes).values())
-        for target, channel, confidence, predicted in _answers(prediction, targets, probabilities):
+        if not targets or not prediction.scores.isfinite().all():
+            return []
+        starts, means = [], []
+        for target in targets:
+            confidence = _confidence(prediction, target, probabilities)
+            predicted = _predicted(prediction, target, probabilities)
             weights = confidence if self.weights == "confidence" else 1.0
-            start = segmentation_start(predicted & target.valid, weights, sample.roi)
-            if start.any():
-                matches.append(_match(target, channel, confidence, start))
-        return matches
+            starts.append(segmentation_start(predicted & target.valid, weights, sample.roi))
+            means.append(confidence.where(starts[-1] > 0, torch.nan).nanmean())
+        return [
+            _match(prediction, target, score, start)
+            for target, score, start in zip(
+                targets, torch.stack(means).tolist(), starts, strict=True
+            )
+            if not math.isnan(score)
+        ]
 
     def targets(self, sample: Sample, num_classes: int | None) -> dict[int, Target]:
         regions = self._regions(sample, num_classes)
@@ -116,22 +138,19 @@ class Segmentation(Task):
         }
 
     def find(self, prediction: Prediction, target: Target, probabilities: bool) -> Match | None:
-        channel = _channel(prediction, target)
-        inside = prediction.scores[:, target.region]
-        score = _confidence(inside, target.independent, probabilities)[channel].mean()
-        start = target.region.to(inside)
-        return Match(
-            target.slot, target.label, float(score), channel, start, target.region, target.valid
-        )
+        confidence = _confidence(prediction, target, probabilities)
+        start = target.region.to(confidence)
+        return _match(prediction, target, float((confidence * start).sum() / start.sum()), start)
 
     def recognises(self, prediction: Prediction, target: Target, probabilities: bool) -> bool:
-        [(_, _, _, predicted)] = _answers(prediction, [target], probabilities)
-        said, true = predicted[target.valid].float(), target.region[target.valid].float()
-        if true.all():
-            return bool(said.mean() >= 0.5)
+        predicted = _predicted(prediction, target, probabilities)
+        masks = (predicted, target.region, predicted ^ target.region, target.valid)
+        *counts, valid = torch.stack([(m & target.valid).count_nonzero() for m in masks]).tolist()
+        said, true, wrong = (count / max(1, valid) for count in counts)
+        if true in (0, 1):
+            return bool(true * said >= 0.5)
         # Cohen's kappa: the Dice score for a small object, and 0 for a model that says one thing.
-        by_chance = said.mean() + true.mean() - 2 * said.mean() * true.mean()
-        return bool(1 - (said - true).abs().mean() / by_chance >= _AGREEMENT)
+        return bool(1 - wrong / (said + true - 2 * said * true) >= _AGREEMENT)
 
     def claims(self, prediction: Prediction, label: int | None) -> Tensor:
         scores = prediction.scores
@@ -140,15 +159,15 @@ class Segmentation(Task):
             is_probability = scores.min() >= 0 and scores.max() <= 1
             said = scores > (0.5 if is_probability else 0.0)
         else:
-            said = scores.max(0)[1] == channels
+            said = _pixels(prediction).winners == channels
         return (said if label is None or len(scores) == 1 else said & (channels == label)).to(
             scores
         )
 
-    def support(self, original: Prediction, changed: Prediction, label: int | None) -> Tensor:
+    def support(self, original: Prediction, label: int | None) -> Callable[[Prediction], Tensor]:
         """The mean logit over the pixels that were predicted."""
-        said = self.claims(original, label)
-        return (changed.scores * said).sum() / said.sum().clamp(min=1)
+        said = self.claims(original, label).nonzero(as_tuple=True)
+        return lambda changed: changed.scores[said].sum() / max(1, len(said[0]))
 
     def map_labels(self, targets: Collection[Target]) -> list[int | None]:
         return [target.label for target in targets]
@@ -174,8 +193,7 @@ class Segmentation(Task):
         if sample.pixel_mask is None:
             return regions
         inside = {label: mask & sample.pixel_mask for label, mask in regions.by_label.items()}
-        by_label = {label: mask for label, mask in inside.items() if mask.any()}
-        return Regions(by_label, regions.valid & sample.pixel_mask, regions.independent)
+        return Regions(not_empty(inside), regions.valid & sample.pixel_mask, regions.independent)
 
     def _roi_of(self, position: int, count: int, image: Tensor) -> Tensor | None:
         if self.roi is None:
@@ -192,28 +210,28 @@ def _channel(prediction: Prediction, target: Target) -> int:
     return target.label if len(prediction.scores) > 1 else 0
 
 
-def _confidence(scores: Tensor, independent: bool, probabilities: bool) -> Tensor:
+def _pixels(prediction: Prediction) -> PixelScores:
+    assert isinstance(prediction, PixelScores)
+    return prediction
+
+
+def _confidence(prediction: Prediction, target: Target, probabilities: bool) -> Tensor:
+    """The probability of the target's class at each pixel."""
+    own = prediction.scores[_channel(prediction, target)]
     if probabilities:
-        return scores
-    return scores.sigmoid() if independent else scores.softmax(0)
+        return own
+    return own.sigmoid() if target.independent else (own - _pixels(prediction).log_total).exp()
 
 
-def _answers(
-    prediction: Prediction, targets: Sequence[Target], probabilities: bool
-) -> Iterator[tuple[Target, int, Tensor, Tensor]]:
-    """For each target of one image: its channel, its probability map and where it is predicted."""
-    if not targets:
-        return
-    scores, independent = prediction.scores, targets[0].independent
-    confidence, winners = _confidence(scores, independent, probabilities), scores.max(0)[1]
-    for target in targets:
-        channel = _channel(prediction, target)
-        above = scores[channel] > (0.5 if probabilities else 0.0)
-        yield target, channel, confidence[channel], above if independent else winners == channel
+def _predicted(prediction: Prediction, target: Target, probabilities: bool) -> Tensor:
+    channel = _channel(prediction, target)
+    if target.independent:
+        return prediction.scores[channel] > (0.5 if probabilities else 0.0)
+    return _pixels(prediction).winners == channel
 
 
-def _match(target: Target, channel: int, confidence: Tensor, start: Tensor) -> Match:
-    score = float(confidence[start > 0].mean())
+def _match(prediction: Prediction, target: Target, score: float, start: Tensor) -> Match:
+    channel = _channel(prediction, target)
     return Match(target.slot, target.label, score, channel, start, target.region, target.valid)
 
 

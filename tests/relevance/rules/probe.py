@@ -4,8 +4,9 @@ import torch
 from torch import nn
 
 import conceptwatch as cw
-from conceptwatch.relevance.forward import Subject, isolated
+from conceptwatch.relevance.forward import Subject
 from conceptwatch.relevance.graph import Graph
+from conceptwatch.relevance.isolation import isolated
 from conceptwatch.relevance.recipe import Recipe
 from tests.networks import Lambda
 

@@ -21,7 +21,7 @@ class Derivative(Step):
         self.selective = len(sources) > 1
         self._function = node.bind(sources, recipe.copy_of)
         self._inputs = [
-            source.tensor.to(torch.promote_types(source.tensor.dtype, torch.float32)).detach()
+            source.tensor.to(torch.promote_types(source.like.dtype, torch.float32)).detach()
             for source in sources
         ]
 

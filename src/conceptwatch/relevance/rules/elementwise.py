@@ -29,8 +29,9 @@ class Scaled(Step):
 
     @cached_property
     def _factors(self) -> Factors:
-        make, self._make_factors = self._make_factors, None
-        return make() if make else [1.0] * len(self.sources)
+        factors = self._make_factors() if self._make_factors else [1.0] * len(self.sources)
+        self._make_factors = None
+        return factors
 
     def backward(self, relevance: Tensor) -> list[Tensor]:
         pairs = zip(self._factors, self.source_shapes, strict=True)

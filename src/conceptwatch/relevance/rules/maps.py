@@ -56,15 +56,13 @@ class Convolution:
     def scaled(self, scale: Tensor | None) -> Tensor:
         """A fresh copy of the weight, with output channel ``c`` multiplied by ``scale[c]``."""
         layout = torch.channels_last if self.weight.ndim == 4 else torch.contiguous_format
+        copy = self.weight.clone(memory_format=layout)
         if scale is None:
-            return self.weight.clone(memory_format=layout)
+            return copy
         if self.transposed:
             per_input = len(self.weight) // self.groups
             scale = scale.view(self.groups, -1).repeat_interleave(per_input, 0)
-        scale = scale.view(*scale.shape, *[1] * (self.weight.ndim - scale.ndim))
-        return torch.mul(
-            self.weight, scale, out=torch.empty_like(self.weight, memory_format=layout)
-        )
+        return copy.mul_(scale.view(*scale.shape, *[1] * (copy.ndim - scale.ndim)))
 
     def per_channel(self, vector: Tensor) -> Tensor:
         return vector.view(-1, *[1] * len(self.input_size))

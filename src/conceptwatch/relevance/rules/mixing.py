@@ -15,17 +15,12 @@ import torch
 from torch import Tensor
 
 from ..recipe import Recipe, Rule
-from ..tape import Node, value_of, varies
+from ..tape import BATCH_NORMS, Node, value_of, varies
 from .elementwise import Scaled
 from .maps import Broadcast, LinearMap, Operation, channels_last
 from .proportional import Proportional, Split, Term, split
 from .registry import rule_for
 from .step import Step
-
-BATCH_NORMS = (
-    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
-    *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "_batch_norm_no_update"),
-)
 
 
 def mixture(terms: Sequence[Term], bias: Tensor | None, result: Tensor, rule: Rule) -> list[Split]:
@@ -89,7 +84,7 @@ def _resample_bicubic(node: Node, recipe: Recipe) -> Step:
     assert node.signature is not None
     bilinear = getattr(torch.ops.aten, node.operation.replace("bicubic", "bilinear")).default
     node = replace(node, signature=replace(node.signature, function=bilinear))
-    node.tensor = node.bind([node.first], recipe.copy_of)(node.first.tensor)
+    node.hold(node.bind([node.first], recipe.copy_of)(node.first.tensor))
     return _resample(node, recipe)
 
 
@@ -104,7 +99,7 @@ def _sum(node: Node, recipe: Recipe) -> Step:
             sources.append(operand)
             weights.append(sign)
         else:
-            like = node.tensor
+            like = node.like
             bias = sign * torch.as_tensor(value_of(operand), dtype=like.dtype, device=like.device)
     rule = recipe.rule
     if rule.sums == "norm" and bias is None:
@@ -116,7 +111,7 @@ def batch_norm_terms(node: Node) -> tuple[Tensor, Tensor] | None:
     """Scale and shift for each channel, unless the statistics come from the image itself."""
     if node.operation not in BATCH_NORMS or node.arguments.get("training"):
         return None
-    given = {name: value_of(argument) for name, argument in node.arguments.items()}
+    given = {name: value_of(each) for name, each in node.arguments.items() if name != "input"}
     scale = torch.rsqrt(given["running_var"] + given.get("eps", given.get("epsilon")))
     if given["weight"] is not None:
         scale = scale * given["weight"]
@@ -130,7 +125,7 @@ def _batch_norm(node: Node, recipe: Recipe) -> Step:
     terms = batch_norm_terms(node)
     if terms is None:
         return Scaled(node, [node.first])
-    scale, shift = (term.view(-1, *[1] * (node.tensor.ndim - 2)) for term in terms)
+    scale, shift = (term.view(-1, *[1] * (len(node.shape) - 2)) for term in terms)
     return _summation(node, [node.first], [scale], shift, recipe.rule)
 
 

@@ -38,7 +38,7 @@ def is_probability(node: Node) -> bool:
 
 def _gate_likeness(node: Node) -> tuple[int, int]:
     made_by = origin(node, _COPIES | _ARITHMETIC | _RESIZING)
-    layout = zip(node.shape, node.tensor.stride(), strict=True)
+    layout = zip(node.shape, node.window.strides, strict=True)
     distinct_values = math.prod(size for size, stride in layout if stride)
     return 2 * (made_by in _GATES) + (made_by in _SOFT_SWITCHES), -distinct_values
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..recipe import Recipe
 from ..tape import VIEW, WRITE, Node, varies
-from ..windows import Window
 from .derivative import Derivative
 from .maps import LinearMap, Operation
 from .registry import no_rule, rule_for
@@ -34,7 +33,9 @@ def _write_by_index(node: Node, recipe: Recipe) -> Step:
     return route(node, recipe)
 
 
-class _Moved(Step):
+class Linear(Step):
+    """Relevance goes through the transpose of a linear map, as a gradient does."""
+
     def __init__(self, source: Node, linear: LinearMap) -> None:
         super().__init__([source])
         self._linear = linear
@@ -52,7 +53,7 @@ class _Moved(Step):
 @rule_for("pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
 def _move_within_images(node: Node, recipe: Recipe) -> Step:
     source = node.first
-    return _Moved(source, Operation(node.bind([source], recipe.copy_of), source.shape, True))
+    return Linear(source, Operation(node.bind([source], recipe.copy_of), source.shape, True))
 
 
 @rule_for(VIEW)
@@ -61,7 +62,7 @@ class _View(Step):
 
     def __init__(self, node: Node, recipe: Recipe) -> None:
         super().__init__(node.inputs)
-        self._view, self._base = Window.of(node.tensor), Window.of(node.inputs[0].tensor)
+        self._view, self._base = node.window, node.inputs[0].window
 
     def backward(self, relevance: Tensor) -> list[Tensor]:
         return [self._base.read(self._view.spread(relevance))]
@@ -79,7 +80,7 @@ class _Write(Step):
     def __init__(self, node: Node, recipe: Recipe) -> None:
         part, base = node.arguments["part"], node.arguments["base"]
         super().__init__([part, base] if varies(base) else [part])
-        self._part, self._whole = Window.of(part.tensor), Window.of(node.tensor)
+        self._part, self._whole = part.window, node.window
 
     def backward(self, relevance: Tensor) -> list[Tensor]:
         memory = self._whole.spread(relevance).contiguous()
@@ -104,10 +105,10 @@ class _Concatenation(Step):
 
     def __init__(self, node: Node, recipe: Recipe) -> None:
         pieces: Sequence[Node] = [
-            piece for piece in node.first if piece.tensor.ndim == node.tensor.ndim
+            piece for piece in node.first if len(piece.shape) == len(node.shape)
         ]
         super().__init__(list(filter(varies, pieces)))
-        self._axis = node.arguments.get("dim", 0) % node.tensor.ndim
+        self._axis = node.arguments.get("dim", 0) % len(node.shape)
         self._shapes = [piece.shape for piece in pieces]
         self._varies = [varies(piece) for piece in pieces]
 

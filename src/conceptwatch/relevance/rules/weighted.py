@@ -76,7 +76,9 @@ def read_layer(node: Node) -> WeightedLayer | None:
 
 def weighted_step(layer: WeightedLayer, recipe: Recipe) -> Step:
     """The step for ``layer``. Weights are copied now, so that later training cannot alter it."""
-    rule, values = recipe.rule, layer.source.tensor
+    # The record takes this layout too, so that it and all steps share one copy.
+    rule, values = recipe.rule, channels_last(layer.source.tensor[None])[0]
+    layer.source.hold(values)
 
     def variant(purpose: str, modify: Callable[[Tensor], Tensor]) -> WeightedMap:
         weight = recipe.prepared(
@@ -91,7 +93,7 @@ def weighted_step(layer: WeightedLayer, recipe: Recipe) -> Step:
         splits = partial(flat, values, variant("ones", torch.ones_like))
     elif rule.name == "zplus":
         positive = variant("positive", Tensor.relu_)
-        signed = bool(values.numel() and values.amin() < 0)
+        signed = _has_negatives(layer.source)
         negative = variant("negative", lambda weight: weight.clamp_(max=0)) if signed else None
         splits = partial(z_plus, values, positive, negative, layer.bias)
     elif rule.name == "gamma":
@@ -106,7 +108,7 @@ def weighted_step(layer: WeightedLayer, recipe: Recipe) -> Step:
 
 def epsilon(values: Tensor, plain: WeightedMap, bias: Tensor | None, small: float) -> list[Split]:
     """Equation A.1."""
-    return [split([Term(_laid_out(values), plain)], bias, small)]
+    return [split([Term(values, plain)], bias, small)]
 
 
 def gamma(
@@ -118,7 +120,6 @@ def gamma(
     small: float,
 ) -> list[Split]:
     """Equation A.3. ``raised`` has the weights w + γw⁺, ``lowered`` w + γw⁻."""
-    values = _laid_out(values)
     above, below = values.clamp(min=0), values.clamp(max=0)
     upward, downward = [Term(above, raised)], [Term(above, lowered)]
     if below.any():
@@ -137,7 +138,6 @@ def z_plus(
     values: Tensor, positive: WeightedMap, negative: WeightedMap | None, bias: Tensor | None
 ) -> list[Split]:
     """Equation A.4. A positive bias counts as a contribution and keeps its share."""
-    values = _laid_out(values)
     terms = (
         [Term(values, positive)]
         if negative is None
@@ -148,8 +148,8 @@ def z_plus(
 
 def flat(values: Tensor, ones: WeightedMap) -> list[Split]:
     """Equation A.5, for the first layer."""
-    return [split([Term(_laid_out(torch.ones_like(values)), ones)])]
+    return [split([Term(torch.ones_like(values), ones)])]
 
 
-def _laid_out(values: Tensor) -> Tensor:
-    return channels_last(values[None])[0]
+def _has_negatives(node: Node) -> bool:
+    return node.operation != "relu" and 0 not in node.shape and bool(node.tensor.amin() < 0)
