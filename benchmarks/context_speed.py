@@ -47,6 +47,7 @@ def main() -> None:
 
     case = zoo.build("UNet, VGG13-BN", (128, 128))
     convolutions = [n for n, m in case.model.named_modules() if isinstance(m, nn.Conv2d)]
+    crowded = zoo.build("UNet, VGG13-BN", (128, 128), objects=4)
     ten = [name for name in convolutions if name.startswith("encoder")]
     three = ten[1::4]
     result = case.explain(layers=ten)
@@ -79,6 +80,9 @@ def main() -> None:
                 "forward": case.forward,
                 "three": partial(case.explain, layers=three),
                 "ten": partial(case.explain, layers=ten),
+                "default": case.explain,
+                "crowded": partial(crowded.explain, layers=ten),
+                "crowded default": crowded.explain,
             },
             rounds=30,
         ),
@@ -89,10 +93,15 @@ def main() -> None:
     print(f"  zennit-crp ({best[0]}, batches of {best[1]}): {times['zennit']:.2f} s")
     print(f"  conceptwatch: {times['three']:.3f} s, {times['zennit'] / times['three']:.0f}× faster")
     print(f"  largest difference between the scores: {difference:.1e}")
-    passes = times["ten"] / times["forward"]
-    print(
-        f"all {channels} concepts of 10 layers: {times['ten']:.3f} s, {passes:.1f} forward passes"
-    )
+    objects = len(crowded.explain().objects)
+    for title, one, several in (
+        (f"all {channels} concepts of 10 encoder layers", "ten", "crowded"),
+        ("the three default layers", "default", "crowded default"),
+    ):
+        print(
+            f"{title}, in forward passes an object: {times[one] / times['forward']:.1f} alone, "
+            f"{times[several] / times['forward'] / objects:.1f} with {objects} in the image"
+        )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
-# Every epoch, at the least cost: one round of swaps and a few objects a class.
+# Every epoch, for about 5 % of the training's work. On short epochs the classes take turns.
 trainer:
   callbacks:
     - class_path: conceptwatch.ContextBiasMonitor
       init_args:
-        objects_per_class: 5
-        pictured_classes: 1
-        max_swaps: 20
+        budget: 0.05

@@ -9,11 +9,14 @@ trainer:
             sums: norm
         objects_per_class: 15
         swaps: false
+        budget: null
     - class_path: conceptwatch.FaithfulnessMonitor
       init_args:
         objects: 100
         steps: null
+        budget: null
     - class_path: conceptwatch.CAMMonitor
       init_args:
         methods: [crown_cam, score_cam, augmented_score_cam, eigen_cam]
         channels: null
+        budget: null

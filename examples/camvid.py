@@ -99,15 +99,16 @@ def main(arguments=None):
         logger=TensorBoardLogger(options.logdir, name="camvid", default_hp_metric=False),
         log_every_n_steps=10,
     )
-    trainer.fit(
-        Segmenter(net, len(class_names)),
-        DataLoader(train, batch_size=8, shuffle=True),
-        DataLoader(val, batch_size=8),
-    )
+    module, val_loader = Segmenter(net, len(class_names)), DataLoader(val, batch_size=8)
+    trainer.fit(module, DataLoader(train, batch_size=8, shuffle=True), val_loader)
+    # Epochs this short pay for a few classes at a time. This measures all, and draws them.
+    trainer.validate(module, val_loader, verbose=False)
 
     for found in monitor.classes:
         scores = "  ".join(f"{layer.context:.2f}" for layer in found.layers)
         print(f"{found.name:12} {found.objects:3} objects, context by layer: {scores}")
+    for alert in monitor.alerts:
+        print(f"ALERT: {alert}")
     print(f"See the concepts with: tensorboard --logdir {options.logdir}")
 
 

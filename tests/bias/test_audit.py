@@ -85,7 +85,7 @@ def test_a_class_in_every_image_is_tested_against_its_neighbours(reliance):
         (Segmenter(), scenes()[::2], "nearly every image contains it"),
         (Segmenter(), scenes(12), "it is in 6 of the sampled images"),
         (nn.Sequential(nn.Conv2d(4, 3, 1), Skips(classes=4)), scenes(), "the model finds only"),
-        (Lambda(lambda x, net: net(x) * torch.nan, Segmenter()), scenes(), "finds only 0 of 30"),
+        (Lambda(lambda x, net: net(x) * torch.nan, Segmenter()), scenes(), "finds only 0 of 20"),
     ],
 )
 def test_what_cannot_be_tested_says_why_and_is_not_clean(net, pairs, reason):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from playwright.sync_api import expect
 import conceptwatch as cw
 from benchmarks.browser import chromium, concepts_tab, tensorboard
 from tests.bias.worlds import Additive, Watched, batches, scenes
+from tests.callbacks import crowd
 from tests.callbacks.training import trainer_with
 
 pytestmark = pytest.mark.skipif(
@@ -133,6 +135,27 @@ def test_it_says_what_to_add_and_then_follows_a_live_run(tmp_path, page):
         expect(tab.locator("output").first).to_have_text("epoch 0, step 1")
         train(tmp_path, "live", [0, 1])
         expect(tab.locator(".banner")).to_contain_text(f"{BOAT} loses")
+
+
+def test_event_files_of_format_1_open_whole(page):
+    with tensorboard(Path(__file__).with_name("format-1")) as address:
+        tab = concepts_tab(page, address)
+        expect(tab.locator("tbody .badge")).to_have_text(["alert", "clean", "clean"])
+        expect(tab.locator("tbody tr").first.locator("svg[role=img]")).to_have_count(1)
+        tab.locator(".banner").click()
+        expect(tab.locator(".sentence")).to_contain_text("boat loses 70% of its score")
+        expect(tab.locator("figure img")).to_have_count(9)
+        expect(tab.locator("figure img").last).not_to_have_js_property("naturalWidth", 0)
+
+
+def test_a_class_that_waits_for_its_turn_shows_the_age_of_its_figures(tmp_path, page):
+    crowd.fit(crowd.monitor(), epochs=2, logger=TensorBoardLogger(tmp_path))
+    with tensorboard(tmp_path) as address:
+        tab = concepts_tab(page, address)
+        expect(tab.locator("tbody tr").first).to_contain_text("as of step 1")
+        expect(tab.locator("tbody tr").last).to_contain_text("its turn has not come")
+        tab.get_by_role("button", name="3", exact=True).click()
+        expect(tab.locator("main")).to_contain_text("These scores are from epoch 0")
 
 
 def test_tensorboard_does_not_have_to_import_torch():

@@ -56,7 +56,7 @@ def test_each_validation_has_a_report_of_its_own(tmp_path):
         paths.append(Path(monitor.report_path))
     assert sorted(Path(trainer.log_dir, "conceptwatch").iterdir()) == sorted(paths)
     report = json.loads(paths[0].read_text(), parse_constant=pytest.fail)
-    assert (report["format_version"], report["stage"], report["threshold"]) == (1, "validate", 0.1)
+    assert (report["format_version"], report["stage"], report["threshold"]) == (2, "validate", 0.1)
     boat = report["classes"][1]
     assert (boat["name"], boat["status"], boat["objects"]) == ("<b>|木\n", "alert", 20)
     assert boat["lower"] < boat["reliance"] == pytest.approx(0.7, abs=0.01)
@@ -81,7 +81,7 @@ def test_a_resumed_run_does_not_announce_its_alert_again(tmp_path):
     checkpoint, calls = ModelCheckpoint(tmp_path), []
     fit([0.7], monitor_with(), checkpoint, enable_checkpointing=True)
     saved = torch.load(checkpoint.best_model_path, weights_only=True)["callbacks"]
-    assert saved["ContextBiasMonitor"] == {"format_version": 1, "open_alerts": [1]}
+    assert saved["ContextBiasMonitor"].items() >= {"format_version": 2, "open_alerts": [1]}.items()
     with pytest.warns(UserWarning, match="ModelCheckpoint"):
         fit(
             [0.7, 0.7, 0], monitor_with(on_alert=calls.append), ckpt_path=checkpoint.best_model_path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,14 +14,18 @@ import numpy as np
 from ..tasks.bank import Pick
 from ..tasks.names import ClassNames
 from .decision import FEWEST_IMAGES, FIRST_ROUND, Criteria, Estimate, estimate
-from .trials import Bench, Trial
-from .verdict import Verdict
+from .trials import Bench, Stage, Trial
+from .turns import SIGHTING, SWAP, USUAL_SWAPS, Turns
+from .verdict import Status, Verdict
 
 NEIGHBOURS_A_CLASS = 2
 # A class counts as learned once the model finds this share of its objects.
 _LEARNED = 0.25
 # If the controls keep less of the original score, the swap measures its own seams.
 _CONTROL_KEEPS = 0.25
+# A class that shares all but this much of its swaps with others is always tested with them.
+_BARGAIN = 0.25
+_WAITS = "classes take turns during training, and its turn has not come"
 _FEW_NEIGHBOURS = "nearly every image contains it, and too few have a neighbour to replace"
 
 
@@ -36,50 +41,102 @@ class SwapTest:
     obstacle: str = ""
     finished: bool = False
 
+    @property
+    def reliance(self) -> float:
+        return -math.inf if self.result is None else self.result.reliance
+
 
 class Audit:
     """``tests`` has, for each class that could be tested, the test that gave its verdict."""
 
-    def __init__(self, bench: Bench, criteria: Criteria, names: ClassNames) -> None:
+    def __init__(self, bench: Bench, criteria: Criteria, names: ClassNames, turns: Turns) -> None:
         self._bench, self._bank = bench, bench.study.bank
-        self._criteria, self._names = criteria, names
+        self._criteria, self._names, self._turns = criteria, names, turns
         self._obstacles: dict[int, str] = {}
+        self._planned: dict[int, list[SwapTest]] = {}
         self.tests: dict[int, SwapTest] = {}
 
-    def verdicts(self) -> list[Verdict]:
-        tests = self._plan()
+    def verdicts(self) -> tuple[list[Verdict], list[Verdict]]:
+        """Those of the classes that had their turn, and placeholders for those that wait."""
+        labels = self._common_labels()
+        tests = self._first_round(labels)
+        # The risk is shared with the classes that wait, so that taking turns adds no false alerts.
+        count = sum(len(self._planned.get(label, [None])) for label in labels)
+        running = tests
         for swaps in self._criteria.rounds:
-            running = [test for test in tests if not test.finished]
+            if swaps > FIRST_ROUND:
+                running = self._continued([test for test in running if not test.finished], swaps)
             self._find(running, swaps)
             queues = [self._queue(test, swaps) for test in running]
             self._bench.run([trial for queue in queues for trial in queue[:swaps]])
             for test, queue in zip(running, queues, strict=True):
                 has_more = len(queue) > swaps or self._unseen(test)
                 is_last = swaps == self._criteria.max_swaps or not has_more
-                self._judge(test, queue[:swaps], self._criteria.risks(swaps, is_last, len(tests)))
+                self._judge(test, queue[:swaps], self._criteria.risks(swaps, is_last, count))
                 test.finished |= is_last
-        return [
-            self._verdict(label, [test for test in tests if test.label == label])
-            for label in sorted(self._bank.picks)
-        ]
+        served = self._obstacles.keys() | {test.label for test in tests}
+        return (
+            [self._verdict(label, self._planned.get(label, [])) for label in sorted(served)],
+            [self._without_figures(k, "undecided", _WAITS) for k in labels if k not in served],
+        )
 
-    def _plan(self) -> list[SwapTest]:
-        tests = []
-        for label, picks in sorted(self._bank.picks.items()):
+    def _common_labels(self) -> list[int]:
+        for label, picks in self._bank.picks.items():
             if (count := _images(picks)) < FEWEST_IMAGES:
                 reason = f"it is in {count} of the sampled images, and {FEWEST_IMAGES} are needed"
                 self._obstacles[label] = reason
-            else:
-                tests.append(SwapTest(label, None, self._bench.background_trials))
+        return [label for label in self._turns.order if label not in self._obstacles]
+
+    def _first_round(self, labels: Sequence[int]) -> list[SwapTest]:
+        """The tests of as many classes as the purse pays for, and of one if it is not empty."""
+        purse, usual = self._bench.purse, FIRST_ROUND * (SIGHTING + SWAP)
+        others = [label for label in labels if label not in self._turns.needed]
+        needed = {*self._turns.needed, *(others[:1] if purse.left > 0 else ())}
+        if purse.left >= usual * len(labels):
+            self._plan(labels)
+        tests: list[SwapTest] = []
+        stages: set[Stage] = set()
+        for label in sorted(labels, key=lambda label: label not in others):
+            left = purse.left - SWAP * len(stages)
+            if label not in self._planned and (label in needed or left >= usual):
+                # Classes that are everywhere share their images and swaps.
+                everywhere = [other for other in labels if self._is_everywhere(other)]
+                self._plan(everywhere if label in everywhere else [label])
+            own = self._planned.get(label, [])
+            more = {t.stage for test in own for t in self._queue(test, FIRST_ROUND)[:FIRST_ROUND]}
+            is_bargain = len(more - stages) <= _BARGAIN * len(more)
+            if label in needed or is_bargain or SWAP * len(stages | more) <= purse.left:
+                tests, stages = tests + own, stages | more
+        return tests
+
+    def _continued(self, tests: Sequence[SwapTest], swaps: int) -> list[SwapTest]:
+        """The undecided tests that get another round, the most suspicious first."""
+        left, chosen = self._bench.purse.left, []
+        suspicious = (self._criteria.threshold + self._criteria.tolerance) / 2
+        for test in sorted(tests, key=lambda test: -test.reliance):
+            leads = test is max(self._planned[test.label], key=lambda other: other.reliance)
+            presses = test.reliance > suspicious or (leads and test.label in self._turns.held)
+            price = (swaps - len(test.trials)) * (SIGHTING + SWAP)
+            if (
+                price <= left
+                or test.label in self._turns.needed
+                or (presses and swaps <= USUAL_SWAPS)
+            ):
+                chosen.append(test)
+                left -= price
+        return chosen
+
+    def _is_everywhere(self, label: int) -> bool:
+        return len(self._bank.lacking[label]) < FEWEST_IMAGES
+
+    def _plan(self, labels: Sequence[int]) -> None:
+        tests = [SwapTest(label, None, self._bench.background_trials) for label in sorted(labels)]
         self._find(tests, FIRST_ROUND)
         tests = [test for test in tests if self._is_learned(test)]
-        everywhere = [t for t in tests if len(self._bank.lacking[t.label]) < FEWEST_IMAGES]
-        neighbours = {test.label: self._neighbours(test) for test in everywhere}
-        return [test for test in tests if test.label not in neighbours] + [
-            self._against(label, neighbour, neighbours)
-            for label, near in neighbours.items()
-            for neighbour in near
-        ]
+        neighbours = {t.label: self._neighbours(t) for t in tests if self._is_everywhere(t.label)}
+        self._planned |= {label: [] for label in labels} | {test.label: [test] for test in tests}
+        for label, near in neighbours.items():
+            self._planned[label] = [self._against(label, other, neighbours) for other in near]
 
     def _is_learned(self, test: SwapTest) -> bool:
         found = self._found(test)
@@ -131,9 +188,15 @@ class Audit:
         while wanted := [
             pick
             for test in tests
+            if not self._is_hopeless(test)
             for pick in self._unseen(test)[: max(0, count - len(self._found(test)))]
         ]:
             self._bench.look_at(wanted)
+
+    def _is_hopeless(self, test: SwapTest) -> bool:
+        """Whether the model found so few of a round's objects that it has not learned the class."""
+        seen = len(self._candidates(test)) - len(self._unseen(test))
+        return seen >= FIRST_ROUND and len(self._found(test)) < seen * _LEARNED / 4
 
     def _queue(self, test: SwapTest, swaps: int) -> list[Trial]:
         """Every object has a first donor before any has a second. Earlier swaps stay."""
@@ -164,7 +227,7 @@ class Audit:
         results = [(test.result, test) for test in tests if test.result is not None]
         if not results:
             reason = tests[0].obstacle if tests else self._obstacles[label]
-            return Verdict(label, name, "not testable", images=images, reason=reason)
+            return self._without_figures(label, "not testable", reason)
         order = ("alert", "undecided", "clean")
         results.sort(key=lambda pair: (order.index(pair[0].status), -pair[0].reliance))
         result, test = results[0]
@@ -188,7 +251,12 @@ class Audit:
             return verdict
         is_capped = len(test.trials) == self._criteria.max_swaps
         needs = "a higher max_swaps" if is_capped else "more objects"
+        needs = needs if test.finished else "a higher budget, or trainer.validate"
         return replace(verdict, reason=f"a decision needs {needs}")
+
+    def _without_figures(self, label: int, status: Status, reason: str) -> Verdict:
+        images = _images(self._bank.picks[label])
+        return Verdict(label, self._names[label], status, images=images, reason=reason)
 
 
 def _images(picks: Sequence[Pick]) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..functional.context import relevance_share
+from ..relevance.budget import CONTEXT_SCORES, HALF_A_PASS, RELEVANCE
 from ..relevance.explainer import Explainer, Trace
 from ..relevance.isolation import isolated
 from ..tasks import Match
@@ -72,20 +73,22 @@ def leaned_on(bench: Bench, test: SwapTest) -> int | None:
     gaps = {label: max(oftener[label], nearer[label]) / len(trials) for label in sorted(nearer)}
     suspects = [k for k in sorted(gaps, key=lambda k: -gaps[k])[:2] if gaps[k] >= _SUSPICIOUS]
 
-    def without(job: tuple[int, Trial]) -> float:
-        label, trial = job
-        swap = _staged(bench, trial)
+    def without(trial: Trial) -> list[float]:
+        swap, scores = _staged(bench, trial), []
         target = swap.control.targets[trial.pick.slot]
         donor = bench.donors(trial.stage, bench.photo(trial.pick.image))[0]
-        hole = grown(donor.region_of([label]), RIM) & ~target.region
-        pixels = torch.where(hole, swap.foreign.backdrop, swap.control.image)
-        return bench.score(bench.predict(bench.showing(trial.pick.image, pixels)), target)
+        for label in suspects:
+            hole = grown(donor.region_of([label]), RIM) & ~target.region
+            pixels = torch.where(hole, swap.foreign.backdrop, swap.control.image)
+            scores.append(
+                bench.score(bench.predict(bench.showing(trial.pick.image, pixels)), target)
+            )
+        return scores
 
+    bench.purse.spent += len(trials) * (len(suspects) + HALF_A_PASS)
     control, foreign = map(sum, zip(*(bench.scores[trial] for trial in trials), strict=True))
-    left = {
-        label: sum(bench.map(without, [(label, trial) for trial in trials], "Removing companions"))
-        for label in suspects
-    }
+    removed = bench.map(without, trials if suspects else [], "Removing companions")
+    left = {label: sum(row[place] for row in removed) for place, label in enumerate(suspects)}
     guilty = [label for label in left if control - left[label] >= (control - foreign) / 2 > 0]
     return min(guilty, key=left.__getitem__, default=None)
 
@@ -106,6 +109,8 @@ def carriers(bench: Bench, test: SwapTest, explainer: Explainer) -> tuple[Carrie
         return {name: torch.stack([falls[name], context[name][0]]).cpu() for name in falls}
 
     trials = _largest_losses(bench, test)[:_EXPLAINED_SWAPS]
+    picks = [trial.pick for trial in trials]
+    bench.purse.spent += CONTEXT_SCORES.of(picks) + RELEVANCE.of(picks)
     compared = [each for each in bench.study.spread(compare, trials, "Explaining swaps") if each]
     found = []
     for layer in compared[0] if compared else ():
@@ -141,6 +146,10 @@ def examples(
         )
         shown.append(Evidence(original, control, foreign, heatmaps))
     return shown
+
+
+def examples_price(concepts: Sequence[Carrier]) -> float:
+    return _SHOWN_SWAPS * (RELEVANCE.image + len(concepts) * RELEVANCE.each) if concepts else 0.0
 
 
 def _largest_losses(bench: Bench, test: SwapTest) -> list[Trial]:

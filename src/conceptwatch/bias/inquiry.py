@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from ..relevance.explainer import Explainer
@@ -13,11 +12,12 @@ from .audit import Audit
 from .causes import Evidence, carriers, examples, leaned_on
 from .decision import Criteria
 from .trials import Bench
+from .turns import Turns
 from .verdict import Verdict
 
 
 class Inquiry:
-    """``held`` are the labels whose open alerts last. With no ``explainer``, none has concepts."""
+    """``verdicts`` are fresh, and ``waiting`` are not. With no ``explainer``, none has concepts."""
 
     def __init__(
         self,
@@ -25,12 +25,13 @@ class Inquiry:
         criteria: Criteria,
         names: ClassNames,
         explainer: Explainer | None,
-        held: Collection[int],
+        turns: Turns,
         seed: int,
     ) -> None:
-        self._bench, self._names, self._explainer = Bench(study, seed), names, explainer
-        self._audit = Audit(self._bench, criteria, names)
-        verdicts = (held_open(each, held, criteria.threshold) for each in self._audit.verdicts())
+        self._bench, self._names = Bench(study, seed, turns.purse), names
+        self._audit, self._explainer = Audit(self._bench, criteria, names, turns), explainer
+        fresh, self.waiting = self._audit.verdicts()
+        verdicts = (held_open(each, turns.held, criteria.threshold) for each in fresh)
         self.verdicts = [self._explained(v) if v.status == "alert" else v for v in verdicts]
         self.swaps = len({trial.stage for trial in self._bench.scores})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, interpolate, max_pool2d, pad
+from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, interpolate, pad
 
 _SEARCH_SIDE = 48
 
@@ -17,14 +17,20 @@ def extent(mask: Tensor) -> tuple[int, int, int, int]:
 
 def shifted(planes: Tensor, down: int, right: int) -> Tensor:
     """What is moved out is lost, and what comes in is zero."""
+    height, width = planes.shape[-2:]
+    down, right = max(-height, min(down, height)), max(-width, min(right, width))
     return pad(planes, (right, -right, down, -down))
 
 
 def grown(mask: Tensor, share: float) -> Tensor:
     """Wider on each side by this share of the image's longer side, and at least a pixel."""
-    radius, planes = max(1, round(share * max(mask.shape))), mask[None].float()
-    planes = max_pool2d(planes, (1, 2 * radius + 1), 1, (0, radius))
-    return max_pool2d(planes, (2 * radius + 1, 1), 1, (radius, 0))[0] > 0
+    radius, reach = max(1, round(share * max(mask.shape))), 0
+    while reach < radius:
+        step = min(reach + 1, radius - reach)
+        mask = mask | shifted(mask, step, 0) | shifted(mask, -step, 0)
+        mask = mask | shifted(mask, 0, step) | shifted(mask, 0, -step)
+        reach += step
+    return mask
 
 
 def smoothly_filled(image: Tensor, known: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from fsspec.core import url_to_fs
 from .decision import Criteria
 from .verdict import Verdict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write_report(

@@ -7,12 +7,12 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from ..relevance.budget import Purse
 from ..relevance.explainer import record
 from ..relevance.outputs import gives_probabilities
 from ..relevance.study import Study, by_image
@@ -22,6 +22,7 @@ from ..tasks.masks import not_empty
 from .decision import FEWEST_IMAGES
 from .pixels import grown
 from .swaps import Photo, Swap, swap_background, swap_neighbour
+from .turns import SIGHTING, SWAP
 
 DONORS_AN_OBJECT = 4
 _NEARBY = 0.05
@@ -60,8 +61,10 @@ class Trial:
 class Bench:
     """Makes the swaps of one validation and scores them. The pairing depends only on ``seed``."""
 
-    def __init__(self, study: Study, seed: int) -> None:
-        self.study, self._seed = study, seed
+    def __init__(self, study: Study, seed: int, purse: Purse) -> None:
+        self.study, self._seed, self.purse = study, seed, purse
+        self._areas: dict[int, dict[Pick, float]] = {}
+        self._donors: dict[tuple[int, frozenset[int]], tuple[list[bytes], ...]] = {}
         self.sightings: dict[Pick, Sighting] = {}
         self.scores: dict[Trial, tuple[float, float]] = {}
         self._picks = by_image(study.bank.first(study.bank.per_class))
@@ -93,7 +96,7 @@ class Bench:
         return self.study.subject.predict(self.study.task, sample)
 
     def score(self, prediction: Prediction, target: Target) -> float:
-        if not prediction.scores.isfinite().all():
+        if not prediction.is_finite:
             return math.nan
         match = self.study.task.find(prediction, target, self.probabilities)
         return 0.0 if match is None else match.score
@@ -115,6 +118,7 @@ class Bench:
             return {pick: self._sighting(pick, photo, prediction) for pick in self._picks[image]}
 
         for found in self.map(work, sorted(by_image(picks)), "Finding objects"):
+            self.purse.spent += SIGHTING
             self.sightings |= found
 
     def _sighting(self, pick: Pick, photo: Photo, prediction: Prediction) -> Sighting:
@@ -147,6 +151,7 @@ class Bench:
             return dict(zip(trials, zip(scores[0], scores[1], strict=True), strict=True))
 
         for scored in self.map(work, list(by_stage), "Swapping backgrounds"):
+            self.purse.spent += SWAP
             self.scores |= scored
 
     def donors(self, stage: Stage, source: Photo) -> tuple[Photo, Photo]:
@@ -167,7 +172,7 @@ class Bench:
 
     def background_trials(self, pick: Pick) -> list[Trial]:
         """The controls' own objects are of a like size, so little of them needs erasing."""
-        areas, bank = self._areas, self.study.bank
+        areas, bank = self._areas_of(pick.label), self.study.bank
         others = [p for p in bank.picks[pick.label] if p.image != pick.image and p in areas]
         others.sort(key=lambda other: abs(math.log(areas[other] / areas[pick])))
         alike = others[: max(FEWEST_IMAGES, len(others) // 3)]
@@ -178,11 +183,10 @@ class Bench:
         ]
 
     def neighbour_trials(self, pick: Pick, neighbour: int, spared: frozenset[int]) -> list[Trial]:
-        others = [image for image in sorted(self.study.bank.entries) if image != pick.image]
-        controls = [image for image in others if neighbour in self.study.bank.labels_in(image)]
-        foreigners = [
-            image for image in self.with_others(spared | {neighbour}) if image != pick.image
-        ]
+        others, controls, foreigners = (
+            [image for image in images if image != pick.image]
+            for images in self._donors_for(neighbour, spared)
+        )
         if len(foreigners) < FEWEST_IMAGES:
             foreigners = others
         return [
@@ -190,10 +194,18 @@ class Bench:
             for control, foreign in self._paired((pick.image, neighbour), controls, foreigners)
         ]
 
-    def with_others(self, labels: Collection[int]) -> list[bytes]:
+    def with_others(self, labels: frozenset[int]) -> list[bytes]:
         """The images that have a class beyond these."""
         bank = self.study.bank
-        return [image for image in sorted(bank.entries) if bank.labels_in(image).difference(labels)]
+        return [image for image in sorted(bank.entries) if not bank.labels_in(image) <= labels]
+
+    def _donors_for(self, neighbour: int, spared: frozenset[int]) -> tuple[list[bytes], ...]:
+        """All images, those that have the ``neighbour``, and those that have something else."""
+        if (neighbour, spared) not in self._donors:
+            images = sorted(self.study.bank.entries)
+            having = [image for image in images if neighbour in self.study.bank.labels_in(image)]
+            self._donors[neighbour, spared] = images, having, self.with_others(spared | {neighbour})
+        return self._donors[neighbour, spared]
 
     def _paired(
         self, name: object, controls: Sequence[Item], foreigners: Sequence[bytes]
@@ -203,21 +215,22 @@ class Bench:
         drawn = chance.sample(controls, count), chance.sample(foreigners, count)
         return list(zip(*drawn, strict=True))
 
-    @cached_property
-    def _areas(self) -> dict[Pick, float]:
-        bank, areas = self.study.bank, {}
-        for image, picks in self._picks.items():
-            targets = self.study.task.targets(bank.samples[image], self.study.num_classes)
-            for pick in picks:
-                if area := float(targets[pick.slot].region.float().mean()):
-                    areas[pick] = area
-        return areas
+    def _areas_of(self, label: int) -> dict[Pick, float]:
+        if label not in self._areas:
+            bank = self.study.bank
+            areas: dict[Pick, float] = {}
+            for image, picks in by_image(bank.picks[label]).items():
+                targets = self.study.task.targets(bank.samples[image], self.study.num_classes)
+                areas |= {pick: float(targets[pick.slot].region.float().mean()) for pick in picks}
+            self._areas[label] = {pick: area for pick, area in areas.items() if area}
+        return self._areas[label]
 
 
 def surroundings(photo: Photo, target: Target, erased: Tensor | bool = False) -> dict[int, float]:
     """For each other class in ``photo``, its share of the pixels near ``target``."""
+    if not photo.targets:
+        return {}
     near = grown(target.region, _NEARBY) & ~(target.region | erased)
-    return {
-        label: float((photo.region_of([label]) & near).sum() / near.sum().clamp(min=1))
-        for label in sorted(photo.labels - {target.label})
-    }
+    shares = (photo.by_label[:, near.flatten()].sum(1) / near.sum().clamp(min=1)).tolist()
+    pairs = zip(sorted(photo.labels), shares, strict=True)
+    return {label: share for label, share in pairs if label != target.label}

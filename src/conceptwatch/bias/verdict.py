@@ -41,6 +41,8 @@ class Verdict:
         leans_on: the labelled class whose absence causes the loss, if there is one.
         concepts: the concepts that carry an alert.
         reason: why the class is undecided or not testable.
+        tested_at: None if it is from this validation. Else it was not the class's turn, and this
+            is the step of its latest test.
     """
 
     label: int
@@ -56,6 +58,16 @@ class Verdict:
     leans_on: str | None = None
     concepts: tuple[Carrier, ...] = ()
     reason: str = ""
+    tested_at: int | None = None
+
+    @property
+    def has_figures(self) -> bool:
+        return not math.isnan(self.reliance)
+
+    @property
+    def note(self) -> str:
+        age = "" if self.tested_at is None else f"as of step {self.tested_at}"
+        return "; ".join(filter(None, (self.reason, age)))
 
     @property
     def interval(self) -> str:
@@ -63,8 +75,8 @@ class Verdict:
         return f"{lower} to {round(100 * self.upper)}%"
 
     def __str__(self) -> str:
-        if self.status == "not testable":
-            return f"{self.name} is not testable: {self.reason}."
+        if not self.has_figures:
+            return f"{self.name} is {self.status}: {self.note}."
         where = f"when {self.neighbours[0]} is replaced" if self.neighbours else "out of context"
         text = (
             f"{self.name} loses {round(100 * self.reliance)}% of its score {where} "
@@ -75,4 +87,4 @@ class Verdict:
         if self.concepts:
             named = ", ".join(f"{each.layer} #{each.index}" for each in self.concepts)
             text += f"; the background concepts that carry it: {named}"
-        return f"{text}; {self.reason}." if self.reason else f"{text}."
+        return f"{text}; {self.note}." if self.note else f"{text}."

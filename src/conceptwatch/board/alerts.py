@@ -22,11 +22,12 @@ _COUNT_TAGS = dict(
 
 def add_verdicts(page: Page, verdicts: Sequence[Verdict], news: Sequence[str]) -> None:
     counts = Counter(verdict.status for verdict in verdicts)
-    tested = [verdict for verdict in verdicts if verdict.status != "not testable"]
+    tested = [verdict for verdict in verdicts if verdict.has_figures]
+    fresh = [verdict for verdict in tested if verdict.tested_at is None]
     page.scalars |= {tag("bias", name): counts[status] for status, name in _COUNT_TAGS.items()}
-    page.scalars |= {tag("bias", "reliance", each.name): each.reliance for each in tested}
+    page.scalars |= {tag("bias", "reliance", each.name): each.reliance for each in fresh}
     page.parts["verdicts"] = [asdict(verdict) | {"message": str(verdict)} for verdict in verdicts]
-    if tested:
+    if fresh:
         page.scalars["bias/max_reliance"] = max(verdict.reliance for verdict in tested)
     if news:
         page.texts["bias/alerts"] = "\n\n".join(map(markdown, news))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 
 from PIL import Image
@@ -30,8 +30,13 @@ def painter(colours: Colours) -> Painter[Image.Image]:
 
 
 def add_concepts(
-    page: Page, survey: Survey, names: ClassNames, atlases: Mapping[int, Atlas[Image.Image]]
+    page: Page,
+    survey: Survey,
+    names: ClassNames,
+    atlases: Mapping[int, Atlas[Image.Image]],
+    waiting: Sequence[int],
 ) -> None:
+    """``waiting`` has the labels whose turn it was not."""
     notes = _notes(survey, names)
     page.lines += notes
     overview = [markdown(note) for note in notes]
@@ -39,7 +44,7 @@ def add_concepts(
         meaning = "Context scores: the share of each layer's relevance that lies on the background."
         overview = [meaning, markdown_table(overview_rows(survey.classes)), *overview]
     page.texts["context"] = "\n\n".join(overview)
-    page.parts["classes"] = [[found.label, found.name] for found in survey.classes]
+    page.parts["classes"] = [[k, names[k]] for k in sorted([*survey.objects, *waiting])]
     for found in survey.classes:
         for layer in found.layers:
             if not math.isnan(layer.context):

@@ -1,20 +1,19 @@
-"""Whose turn it is to be drawn, when there are more classes than pictures."""
+"""Whose turn it is, when not every class can be explained or drawn."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 
 class Rota:
-    def __init__(self) -> None:
-        self._last_drawn: dict[int, int] = {}
-        self._turn = 0
+    """``last`` has, for each label, the number of its last turn."""
 
-    def take(self, labels: Iterable[int], count: int | None, urgent: Collection[int]) -> list[int]:
-        """The ``urgent`` labels first, then those that have waited longest. None takes all."""
-        self._turn += 1
-        chosen = sorted(labels, key=lambda k: (k not in urgent, self._last_drawn.get(k, 0), k))[
-            :count
-        ]
-        self._last_drawn |= dict.fromkeys(chosen, self._turn)
-        return chosen
+    def __init__(self, last: Mapping[int, int]) -> None:
+        self.last = dict(last)
+
+    def order(self, labels: Iterable[int], urgent: Collection[int]) -> list[int]:
+        """The ``urgent`` labels first, then those that have waited longest."""
+        return sorted(labels, key=lambda k: (k not in urgent, self.last.get(k, 0), k))
+
+    def served(self, labels: Iterable[int]) -> None:
+        self.last |= dict.fromkeys(labels, max(self.last.values(), default=0) + 1)

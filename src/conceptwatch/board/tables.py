@@ -32,9 +32,9 @@ def overview_rows(classes: Sequence[ClassConcepts]) -> list[list[str]]:
 def verdict_rows(verdicts: Sequence[Verdict]) -> list[list[str]]:
     """The largest reliance first."""
     rows = [["class", "verdict", "reliance", "interval", "objects", "note"]]
-    tested = [verdict for verdict in verdicts if verdict.status != "not testable"]
+    tested = [verdict for verdict in verdicts if verdict.has_figures]
     for each in sorted(tested, key=lambda verdict: (verdict.status != "alert", -verdict.reliance)):
-        notes = [f"against {' and '.join(each.neighbours)}" * bool(each.neighbours), each.reason]
+        notes = [f"against {' and '.join(each.neighbours)}" * bool(each.neighbours), each.note]
         figures = [f"{round(100 * each.reliance)}%", each.interval, str(each.objects)]
         rows.append([each.name, each.status, *figures, "; ".join(filter(None, notes))])
-    return rows + [[v.name, v.status, "", "", "", v.reason] for v in verdicts if v not in tested]
+    return rows + [[v.name, v.status, "", "", "", v.note] for v in verdicts if not v.has_figures]

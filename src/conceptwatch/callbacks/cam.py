@@ -15,12 +15,18 @@ from ..board.tiles import Row
 from ..cam.coverage import coverage
 from ..cam.mapper import Mapper, MethodName, Settings, check_label, read_methods
 from ..functional.camiou import check_threshold
+from ..relevance.budget import HALF_A_PASS
 from ..relevance.forward import Subject
-from ..relevance.study import Study
+from ..relevance.study import Outcome, Study
 from ..tasks import Sample, Task
 from ..tasks.names import ClassNames
 from .console import counter
 from .monitor import Monitor, require_counts
+
+_MOST_IMAGES = 4
+# For the budget: an image's passes without masks, and how many rounds of masks a method runs.
+_PLAIN_PASSES, _ALL_CHANNELS = 4, 512
+_MASKED_ROUNDS = {"crown_cam": 1, "score_cam": 1, "augmented_score_cam": 7}
 
 
 class CAMMonitor(Monitor):
@@ -35,11 +41,13 @@ class CAMMonitor(Monitor):
         layers: as in ``cw.cam.compute``.
         methods: likewise. By default Score-CAM, Eigen-CAM, Grad-CAM and, for a detector, Crown-CAM.
         label: map only this class.
-        images: how many validation images to map. They are the same each time.
+        images: how many validation images to map. They are the same each time. By default 4, or
+            in ``fit`` as many as the budget pays for.
         channels: how many masked passes an image. None is the papers' number, which is hundreds.
         threshold: as in ``CAMIoU``.
         batch_size: how many masked images run together.
         every_n_epochs: in ``fit``, measure only in every n-th epoch and in the last.
+        budget: as for ``ContextBiasMonitor``.
 
     Attributes:
         figures: the latest validation's ``fg`` and ``bg`` for each method.
@@ -61,13 +69,14 @@ class CAMMonitor(Monitor):
         layers: str | Sequence[str] | None = None,
         methods: MethodName | Sequence[MethodName] | None = None,
         label: int | None = None,
-        images: int = 4,
+        images: int | None = None,
         channels: int | None = 32,
         threshold: float = 0.4,
         batch_size: int = 4,
         every_n_epochs: int = 1,
+        budget: float | None = 0.08,
     ) -> None:
-        super().__init__(class_names, model, task, layers, every_n_epochs)
+        super().__init__(class_names, model, task, layers, every_n_epochs, budget)
         require_counts(images=images)
         check_threshold(threshold)
         check_label(label)
@@ -76,11 +85,25 @@ class CAMMonitor(Monitor):
         self._settings = Settings(channels, batch_size=batch_size)
         self._forget()
 
+    @property
+    def state_key(self) -> str:
+        given = {"methods": self._methods, "layers": self._given_layers, "label": self._label}
+        return str(self._generate_state_key(**given))
+
     def _forget(self) -> None:
         self.figures: dict[str, dict[str, float]] = {}
 
     def _objects_needed(self, trainer: Any) -> int:
-        return self._images
+        return self._images or _MOST_IMAGES
+
+    def _image_count(self, study: Study, methods: Sequence[str]) -> int:
+        first = [len(study.bank.labels_in(image)) for image in study.bank.images[:1]]
+        maps = 1 if study.task.has_boxes or self._label is not None else sum(first)
+        masked = max(_MASKED_ROUNDS.get(method, 0) for method in methods)
+        price = (
+            _PLAIN_PASSES + HALF_A_PASS * maps + masked * (self._settings.channels or _ALL_CHANNELS)
+        )
+        return self._images or int(max(1, min(_MOST_IMAGES, self._purse.steady / price)))
 
     def _methods_for(self, task: Task) -> Sequence[str]:
         return self._methods or ["crown_cam"] * task.has_boxes + [
@@ -96,7 +119,7 @@ class CAMMonitor(Monitor):
         self._layers = list(mapper.layers)
         return self._layers
 
-    def _measure(self, trainer: Any, study: Study, names: ClassNames, results: list[Any]) -> Page:
+    def _measure(self, trainer: Any, study: Study, names: ClassNames, outcome: Outcome) -> Page:
         task, methods = study.task, self._methods_for(study.task)
         colours = Colours.of(study.bank.samples)
 
@@ -120,7 +143,9 @@ class CAMMonitor(Monitor):
                 mapper.passes,
             )
 
-        shares = study.spread(work, study.bank.images[: self._images], "Mapping")
+        shares = study.spread(
+            work, study.bank.images[: self._image_count(study, methods)], "Mapping"
+        )
         self.figures = mean_figures([each for figures, _, _ in shares for each in figures])
         page = Page()
         add_cams(page, self.figures, [row for _, rows, _ in shares for row in rows])

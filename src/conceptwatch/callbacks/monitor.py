@@ -12,14 +12,18 @@ import pytorch_lightning
 
 from ..board.page import Page
 from ..errors import SetupError
+from ..relevance.budget import Purse
 from ..relevance.forward import Subject
-from ..relevance.study import Job, Study
+from ..relevance.study import Job, Outcome, Study
 from ..tasks import Sample, Task
 from ..tasks.infer import check_task
 from ..tasks.names import ClassNames, read_class_names
+from .allowance import Allowance, count_pixels
 from .network import own_layers, refuse_sharding
 from .outlet import Outlet, say
 from .team import Team
+
+_STATE_VERSION = 2
 
 
 class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ignore[misc]
@@ -41,9 +45,10 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
         task: Task | None,
         layers: str | Sequence[str] | None,
         every_n_epochs: int,
+        budget: float | None,
     ) -> None:
         check_task(task)
-        require_counts(every_n_epochs=every_n_epochs)
+        require_counts(every_n_epochs=every_n_epochs or 0)
         self._every_n_epochs = every_n_epochs
         if model is not None and not isinstance(model, str):
             raise SetupError('model= takes the name of a submodule, such as model="net".')
@@ -53,6 +58,7 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
         self._announced: Sequence[str] | None = None
         self._memory_gb: float | None = None
         self._outlet = Outlet(type(self).__name__, self.key, self.prefixes)
+        self._allowance, self._purse = Allowance(budget), Purse()
         self._team: Team
 
     @abstractmethod
@@ -63,19 +69,29 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
     def _check(self, subject: Subject, task: Task, sample: Sample) -> Sequence[str]:
         """Try the set-up on one sample, settle ``_layers``, and return their full names."""
 
-    def _job(self, study: Study) -> Job | None:
+    def _job(self, study: Study, names: ClassNames) -> Job | None:
         """What it wants of the recorded passes."""
         return None
 
     @abstractmethod
-    def _measure(self, trainer: Any, study: Study, names: ClassNames, results: list[Any]) -> Page:
-        """Called on every rank with the results of ``_job``. It gives the same page on each."""
+    def _measure(self, trainer: Any, study: Study, names: ClassNames, outcome: Outcome) -> Page:
+        """Called on every rank with the outcome of ``_job``. It gives the same page on each."""
 
     def _forget(self) -> None:
         """Drop the last validation's results."""
 
     def _published(self, trainer: Any) -> None:
         """Called after the page was logged."""
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        """An empty state starts a new run."""
+        self._allowance.restore(state.get("allowance", {}))
+
+    def _fund(self, trainer: Any, trained: int, image: float) -> None:
+        """Only training has a budget. The arguments are pixels, as in ``Allowance.open``."""
+        self._purse = Purse()
+        if trainer.state.fn == "fit":
+            self._purse = self._allowance.open(trained, image, is_final(trainer))
 
     def _is_due(self, trainer: Any) -> bool:
         is_turn = (trainer.current_epoch + 1) % self._every_n_epochs == 0
@@ -107,13 +123,24 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
             # Weight averaging puts the raw weights back in the hook in which we measure.
             trainer.callbacks = sorted(trainer.callbacks, key=lambda c: not isinstance(c, Monitor))
         self._outlet.prepare(trainer, self._every_n_epochs)
+        # A checkpoint's state is loaded after this.
+        self._restore(self.state_dict() if trainer.global_step else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": _STATE_VERSION, "allowance": self._allowance.state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Version 1 has only the open alerts. What a state lacks starts afresh."""
+        self._restore(state_dict)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._own_layers(pl_module)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        if self._leads and not trainer.num_sanity_val_steps and trainer.enable_validation:
-            self._team.check_on_training_batch(pl_module, batch)
+        if self._leads and trainer.enable_validation:
+            self._team.trained += count_pixels(batch)
+            if not trainer.num_sanity_val_steps:
+                self._team.check_on_training_batch(pl_module, batch)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._leads:
@@ -146,7 +173,12 @@ def is_last_epoch(trainer: Any) -> bool:
     return 0 < trainer.max_steps < trainer.global_step + (an_epoch if an_epoch < math.inf else 1)
 
 
-def require_counts(**counts: int) -> None:
+def is_final(trainer: Any) -> bool:
+    """Whether no training follows, so that this validation is worth more effort."""
+    return is_last_epoch(trainer) and (trainer.state.fn != "fit" or trainer.is_last_batch)
+
+
+def require_counts(**counts: int | None) -> None:
     for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
+        if count is not None and (not isinstance(count, int) or count < 1):
             raise SetupError(f"{name} must be a whole number of at least 1, not {count!r}.")

@@ -38,9 +38,12 @@ class Outlet:
         self._logged: list[str] = []
         self._said: list[str] = []
         self.failure: str | None = None
+        #: The tags that checkpoints and early stoppers monitor.
+        self.followed: set[str] = set()
 
     def prepare(self, trainer: Any, every_n_epochs: int) -> None:
         self._is_first = True
+        self.followed = {callback.monitor for callback in self._followers(trainer)}
         # Our NaN means "not measured", which must not end the training as a NaN loss would.
         for callback in self._followers(trainer):
             if isinstance(callback, _STOPPERS):
@@ -93,7 +96,7 @@ class Outlet:
 
     def log(self, trainer: Any, pl_module: Any, scalars: Mapping[str, float]) -> list[str]:
         """Returns the monitored names that are absent. They would crash their callback."""
-        absent = sorted({each.monitor for each in self._followers(trainer)} - scalars.keys())
+        absent = sorted(self.followed - scalars.keys())
         values = {**scalars, **dict.fromkeys(absent, math.nan)}
         self._logged = list(values)
         for name, value in values.items():

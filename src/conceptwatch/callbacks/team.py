@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from functools import partial
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -32,6 +34,8 @@ class Team:
         self, model: str | None, task: Task | None, class_names: dict[int, str] | None
     ) -> None:
         self.members: list[Monitor] = []
+        #: The pixels of this process's training batches.
+        self.trained = 0
         self._due: list[Monitor] = []
         self._model, self._task, self._class_names = model, task, class_names
         self._num_classes: int | None = None
@@ -114,17 +118,18 @@ class Team:
             try:
                 if outcome.fault is not None:
                     raise MeasurementError(outcome.fault)
-                page = member._measure(trainer, study, self._names(), outcome.results)
+                page = member._measure(trainer, study, self._names(), outcome)
             except Exception as error:
                 member._forget()
                 member._outlet.fail(trainer, pl_module, error)
                 continue
             page.scalars[tag("cost", member.key, "seconds")] = time.perf_counter() - started
+            member._allowance.close(member._purse)
             member._outlet.publish(trainer, pl_module, page)
             member._published(trainer)
 
     def _shared_passes(self, study: Study) -> list[Outcome]:
-        jobs = [member._job(study) for member in self._due]
+        jobs = [member._job(study, self._names()) for member in self._due]
         outcomes = iter(run_jobs(study, [job for job in jobs if job], "Explaining"))
         return [next(outcomes) if job else Outcome() for job in jobs]
 
@@ -147,6 +152,10 @@ class Team:
         for member, own in zip(self.members, layers, strict=True):
             member._layers = own
         bank = merged(self._bank, trainer.global_rank, trainer.world_size)
+        trained = sum(gathered(lambda: self.trained, trainer.world_size))
+        image = fmean([math.prod(sample.size) for sample in bank.samples.values()] or [1])
+        for member in self._due:
+            member._fund(trainer, trained, image)
         share = partial(spread, trainer)
         return Study(subjects[0], self._task, self._num_classes, bank, pl_module.device, share)
 

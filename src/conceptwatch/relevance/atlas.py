@@ -13,6 +13,7 @@ from torch import Tensor
 from ..functional.context import object_context, relevance_share
 from ..tasks import Match, Sample
 from ..tasks.bank import Pick
+from .budget import HALF_A_PASS, RELEVANCE
 from .explainer import Explainer, Trace
 from .isolation import isolated
 from .study import Study, by_image
@@ -64,6 +65,11 @@ def most_relevant(objects: Sequence[Measured], key: Key) -> list[Pick]:
 def _readable(objects: Sequence[Measured]) -> Pick:
     """Large, but with surroundings to see."""
     return min(objects, key=lambda each: (abs(each.area - 0.3), each.pick)).pick
+
+
+def atlas_price(objects: Sequence[Measured], keys: Sequence[Key]) -> float:
+    references = [pick for key in keys for pick in most_relevant(objects, key)]
+    return RELEVANCE.of({*references, _readable(objects)}) + HALF_A_PASS * len(references)
 
 
 def draw_atlases(

@@ -59,6 +59,7 @@ class Job:
 class Outcome:
     """What a job's visits gave, in the order of the images, or the fault that ended them."""
 
+    job: Job | None = None
     results: list[Any] = field(default_factory=list)
     fault: str | None = None
     seconds: float = 0.0
@@ -88,7 +89,7 @@ def run_jobs(study: Study, jobs: Sequence[Job], description: str) -> list[Outcom
             outcomes[number] = outcome
         return outcomes
 
-    totals = [Outcome() for _ in jobs]
+    totals = [Outcome(job) for job in jobs]
     for outcomes in study.spread(work, sorted(set().union(*wanted)), description):
         for number, outcome in outcomes.items():
             totals[number].results += outcome.results

@@ -11,6 +11,8 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +48,10 @@ class Entry:
     labelled: Mapping[int, int]
     nbytes: int
 
+    @cached_property
+    def labels(self) -> frozenset[int]:
+        return frozenset(self.labelled.values())
+
 
 class Bank:
     """For each class, ``per_class`` of its objects and as many images that lack it.
@@ -66,8 +72,8 @@ class Bank:
         """The first ``count`` objects of each class."""
         return [pick for label in sorted(self.picks) for pick in self.picks[label][:count]]
 
-    def labels_in(self, image: bytes) -> set[int]:
-        return set(self.entries[image].labelled.values())
+    def labels_in(self, image: bytes) -> frozenset[int]:
+        return self.entries[image].labels
 
     def offer(self, sample: Sample, labelled: Mapping[int, int]) -> None:
         """An image seen twice counts once."""
@@ -80,15 +86,19 @@ class Bank:
         """Make the choice, and leave it to the caller to add the sample."""
         if entry.image in self.entries:
             return
-        self.entries[entry.image] = entry
         turns: Counter[int] = Counter()
+        ranked: list[tuple[list[Any], Any]] = [(self.images, entry.image)]
         for slot, label in entry.labelled.items():
             if label not in self.picks:
                 self.picks[label], self.lacking[label] = [], list(self.images)
-            insort(self.picks[label], Pick(turns[label], entry.image, slot, label))
+            ranked.append((self.picks[label], Pick(turns[label], entry.image, slot, label)))
             turns[label] += 1
-        for images in (self.images, *(v for k, v in self.lacking.items() if k not in turns)):
-            insort(images, entry.image)
+        ranked += [(images, entry.image) for k, images in self.lacking.items() if k not in turns]
+        if all(len(chosen) >= self.per_class and chosen[-1] < own for chosen, own in ranked):
+            return
+        self.entries[entry.image] = entry
+        for chosen, own in ranked:
+            insort(chosen, own)
         self._trim()
         while self.per_class > _FEWEST and self._nbytes() > self.max_bytes:
             self.per_class -= 1

@@ -6,6 +6,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -63,6 +64,11 @@ class Prediction:
 
     #: True where the scores are known to have passed a sigmoid or softmax.
     holds_probabilities: ClassVar[bool] = False
+
+    @cached_property
+    def is_finite(self) -> bool:
+        # The ends are NaN if any value is, and need no copy of the scores.
+        return not self.scores.numel() or bool(torch.stack(self.scores.aminmax()).isfinite().all())
 
 
 @dataclass(frozen=True)

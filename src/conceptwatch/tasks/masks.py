@@ -64,7 +64,9 @@ def read_mask(
 def _from_indices(
     mask: Tensor, num_outputs: int, ignore: Collection[int] | None, multilabel: bool
 ) -> Regions:
-    values = (mask if mask.dtype != torch.bool else mask.byte()).unique().tolist()
+    # Every validation image comes through here, and its runs are far fewer to sort.
+    runs = (mask if mask.dtype != torch.bool else mask.byte()).unique_consecutive()
+    values = runs.unique().tolist()
     if fractions := [value for value in values if not float(value).is_integer()]:
         raise SetupError(
             f"A mask holds {fractions[0]:.4g}, which is no class index. It was probably scaled "
@@ -152,4 +154,7 @@ def _ignored(present: list[int], classes: range, ignore: Collection[int] | None)
 
 def _none_of(mask: Tensor, values: Collection[int]) -> Tensor:
     # Compared as floats: in a uint8 mask, -1 would wrap around to 255.
-    return ~torch.isin(mask.float(), torch.tensor(list(values), device=mask.device).float())
+    floats, allowed = mask.float(), torch.ones_like(mask, dtype=torch.bool)
+    for value in values:
+        allowed &= floats != value
+    return allowed

@@ -113,7 +113,7 @@ class Segmentation(Task):
     def match(self, prediction: Prediction, sample: Sample, probabilities: bool) -> list[Match]:
         assert isinstance(sample, MaskedSample)
         targets = list(self.targets(sample, prediction.num_classes).values())
-        if not targets or not prediction.scores.isfinite().all():
+        if not targets or not prediction.is_finite:
             return []
         starts, means = [], []
         for target in targets:

@@ -66,7 +66,7 @@ class Store:
             parts = list(pool.map(lambda keys: self._read_part(keys, "verdicts"), blobs.values()))
         for place, verdicts in enumerate(parts):
             for verdict in verdicts or ():
-                if verdict["reliance"] is not None:
+                if verdict["reliance"] is not None and verdict.get("tested_at") is None:
                     trends[verdict["label"]][place] = round(verdict["reliance"], 2)
         return trends
 

@@ -3,7 +3,7 @@ import { badge, decimal, figure, hint, html, momentName, percent, svg } from "./
 import { verdictsOf } from "./overview.js";
 
 const conceptName = ({ layer, index }) => `${layer} #${index}`;
-const dated = (part) => part.isEarlier && hint(`These pictures are from ${momentName(part.moment)}.`);
+const dated = (part, what = "pictures") => part.isEarlier && hint(`These ${what} are from ${momentName(part.moment)}.`);
 
 function evidence(part, verdict) {
   return html(
@@ -18,7 +18,8 @@ function evidence(part, verdict) {
   );
 }
 
-function scatter({ layers, objects }, carriers, cards) {
+function scatter(part, carriers, cards) {
+  const { layers, objects } = part.data;
   const points = layers.flatMap(({ name, concepts }, depth) =>
     concepts.map(([index, relevance, context]) => ({ layer: name, index, relevance, context, depth })));
   const shown = points.filter(({ context }) => context != null);
@@ -50,6 +51,7 @@ function scatter({ layers, objects }, carriers, cards) {
     html("h3", {}, "Concepts"),
     hint(`A concept is one channel of a layer. Means over ${objects} objects. `,
       "The upper right holds those that matter and look away from the object."),
+    dated(part, "scores"),
     html("div", { class: "beside" },
       chart(options, (x, y) => shown.map(dot(x, y))),
       html("ul", { class: "legend" }, layers.map(key),
@@ -75,7 +77,7 @@ function card(part, entry, isCarrier) {
 export async function classView(source, { label }) {
   const [verdicts, concepts, atlas] = await Promise.all([
     verdictsOf(source),
-    source.part("context_bias", `concepts/${label}`),
+    source.part("context_bias", `concepts/${label}`, true),
     source.part("context_bias", `atlas/${label}`, true),
   ]);
   const verdict = verdicts?.find((each) => each.label === label);
@@ -88,7 +90,7 @@ export async function classView(source, { label }) {
     html("h2", { tabindex: -1 }, verdict.name, badge(verdict.status)),
     html("p", { class: "sentence" }, verdict.message),
     swaps && evidence(swaps, verdict),
-    concepts ? scatter(concepts.data, carriers, cards) : hint("No concepts were measured for this class."),
+    concepts ? scatter(concepts, carriers, cards) : hint("No concepts were measured for this class."),
     concepts && !atlas && hint("Classes take turns at being drawn, and this one has not had its turn."),
     atlas && html(
       "section",

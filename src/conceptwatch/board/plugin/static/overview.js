@@ -31,10 +31,11 @@ function trend(values, place, status) {
   );
 }
 
-function remark({ leans_on, neighbours = [], reason, objects }) {
+function remark({ leans_on, neighbours = [], reason, objects, tested_at }) {
   const against = neighbours.length && `against ${neighbours.join(" and ")}`;
   const cause = leans_on != null ? `leans on ${leans_on}` : against;
-  return [objects && `${objects} objects`, cause, reason].filter(Boolean).join("; ");
+  const age = tested_at != null && `as of step ${tested_at}`;
+  return [objects && `${objects} objects`, cause, reason, age].filter(Boolean).join("; ");
 }
 
 export async function verdictsOf(source) {

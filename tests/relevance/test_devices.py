@@ -1,0 +1,203 @@
+"""What a GPU needs: exact arithmetic, batches that fit, and few waits for the host."""
+
+import weakref
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import backends
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import conceptwatch as cw
+from conceptwatch.relevance import graph
+from conceptwatch.relevance.explainer import record
+from conceptwatch.relevance.forward import Subject
+from conceptwatch.relevance.tape import Node, ancestry
+from conceptwatch.relevance.thrift import Thrift
+from conceptwatch.tasks.infer import read_inputs
+from tests.bias import worlds
+from tests.networks import Skips, plain, stripes
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def precisions():
+    return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+
+
+@pytest.fixture(params=["set_float32_matmul_precision", "fp32_precision"])
+def tf32(request):
+    if request.param == "fp32_precision":
+        backends.cuda.matmul.fp32_precision = "tf32"
+    else:
+        torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("function", [cw.explain, cw.flip_curves])
+def test_tf32_is_off_inside_and_as_before_afterwards(tf32, function):
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if "convolution" in str(operation):
+                seen.add(precisions())
+            return operation(*args, **kwargs or {})
+
+    seen = set()
+    with Watcher():
+        function(Skips(), *stripes(1))
+    assert seen == {("ieee", "ieee")} and precisions() == ("tf32", "tf32")
+
+
+class RunsOut(TorchDispatchMode):
+    """No convolution gets more than ``most`` images, and the ``unlucky`` product fails once."""
+
+    def __init__(self, most, unlucky=None):
+        super().__init__()
+        self.most, self.unlucky, self.products, self.failures = most, unlucky, 0, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        is_product = operation is torch.ops.aten.mul.Tensor and args[0].ndim == 5
+        self.products += is_product
+        is_large = "convolution" in str(operation) and len(args[0]) > self.most
+        if is_large or (is_product and self.products == self.unlucky):
+            self.failures += 1
+            raise torch.OutOfMemoryError("no memory")
+        return operation(*args, **kwargs or {})
+
+
+WORK = {
+    "context scores": lambda *given: cw.explain(*given).context,
+    "heatmaps": lambda *given: cw.explain(*given, rule="epsilon").context,
+    "flipping": lambda *given: cw.flip_curves(*given, steps=6).flipping,
+    "masked images": lambda model, images, _: cw.cam.score_cam(model, images, label=1),
+}
+
+
+@pytest.mark.parametrize("work", WORK)
+def test_batches_shrink_until_they_fit(work):
+    given = Skips(), *stripes(2)
+    with RunsOut(most=2) as memory:
+        result = WORK[work](*given)
+    assert memory.failures
+    torch.testing.assert_close(result, WORK[work](*given), atol=1e-4, rtol=1e-3, equal_nan=True)
+
+
+def test_running_out_at_any_point_of_a_pass_changes_no_score():
+    given = Skips(), *stripes(1)
+    with RunsOut(most=99) as counter:
+        expected = cw.explain(*given)
+    assert len(expected.objects) > 1 and counter.products > 10
+    for unlucky in range(1, counter.products + 1):
+        with RunsOut(99, unlucky):
+            result = cw.explain(*given)
+        torch.testing.assert_close(result.context, expected.context, equal_nan=True)
+
+
+def test_what_does_not_fit_alone_is_an_error():
+    with RunsOut(most=1), pytest.raises(torch.OutOfMemoryError):
+        cw.explain(Skips(), *stripes(1))
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls that make the host wait for a GPU."""
+
+    NAMES = frozenset(
+        {"item", "tolist", "cpu", "numpy", "nonzero", "equal", "unique", "unique_consecutive"}
+        | {"__bool__", "__int__", "__float__", "__index__"}
+    )
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        indices = tree_leaves(args[1]) if function.__name__ == "__getitem__" else []
+        by_mask = any(getattr(index, "dtype", None) == torch.bool for index in indices)
+        self.count += by_mask or function.__name__ in self.NAMES
+        return function(*args, **kwargs or {})
+
+
+def waits(model, images, targets, objects, **options):
+    with Waits() as counter:
+        assert len(cw.explain(model, images, targets, **options).objects) == objects
+    return counter.count
+
+
+def test_a_masks_waits_do_not_depend_on_its_objects(monkeypatch):
+    monkeypatch.setattr(graph, "_LANE_ELEMENTS", 1)
+    model, images = Skips(classes=6), 3 * torch.randn(1, 3, 32, 32)
+    model.head.bias = None
+    masks = model(images).argmax(1)
+    many = len(masks.unique())
+    one = masks.where(masks == masks[0, 0, 0], 255)
+    assert many > 2 and waits(model, images, masks, many) == waits(model, images, one, 1)
+
+
+def test_a_detectors_waits_do_not_depend_on_its_objects():
+    [(image, target)] = worlds.boxed(worlds.scenes(1, dogs=1))
+    one = {key: value[:1] for key, value in target.items()}
+    assert waits(worlds.Detector(), [image], [target], 2) == waits(
+        worlds.Detector(), [image], [one], 1
+    )
+
+
+@contextmanager
+def outputs_of(modules):
+    memory = []
+
+    def note(module, args, output):
+        memory.append(weakref.ref(output.untyped_storage()))
+
+    hooks = [module.register_forward_hook(note) for module in modules]
+    yield memory
+    for hook in hooks:
+        hook.remove()
+
+
+def test_a_record_frees_what_lies_between_a_convolution_and_its_activation():
+    model = plain()
+    task, [sample] = read_inputs(model, *stripes(1), None)
+    with outputs_of([*model[0], *model[2]]) as memory:
+        recording = record(Subject(model), task, sample)
+    assert [each() is not None for each in memory] == [False, False, True] * 2
+    path = ancestry(recording.recorder.node_of(recording.output.scores))
+    [_, norm, _] = [node for node in path if "batch_norm" in node.operation]
+    torch.testing.assert_close(norm.tensor, model[2][:2](model[:2](sample.image[None])))
+
+
+@pytest.mark.parametrize("rule", ["zplus", "epsilon", "gradient"])
+def test_the_freed_values_are_not_needed(rule, monkeypatch):
+    given = Skips(), *stripes(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Thrift, "read", lambda *_: None)
+        expected = cw.explain(*given, rule=rule)
+    monkeypatch.setattr(Node, "tensor", property(lambda node: node.held))
+    torch.testing.assert_close(cw.explain(*given, rule=rule).relevance, expected.relevance)
+
+
+@needs_gpu
+def test_tf32_does_not_reach_a_signed_rule_on_a_gpu(tf32):
+    model, (images, masks) = Skips(), stripes()
+    expected = cw.explain(model, images, masks, rule="epsilon").relevance
+    result = cw.explain(model.cuda(), images.cuda(), masks.cuda(), rule="epsilon").relevance
+    for layer, own in expected.items():
+        torch.testing.assert_close(result[layer].cpu(), own, rtol=0, atol=1e-4 * own.abs().max())
+
+
+@needs_gpu
+def test_batches_shrink_on_a_gpu_that_is_really_full():
+    model, images = plain().cuda(), torch.rand(1, 3, 1024, 1024, device="cuda")
+
+    def peak(batch_size):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        cam = cw.cam.score_cam(model, images, label=1, batch_size=batch_size)
+        return cam.cpu(), torch.cuda.max_memory_reserved()
+
+    (expected, least), (_, most) = peak(1), peak(8)
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((least + most) / 2 / total)
+    try:
+        torch.testing.assert_close(peak(8)[0], expected, atol=1e-3, rtol=0)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
