@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .relevance import Explanation, Object, Rule, explain, register_rule
     from .tasks import Detection, Segmentation
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BackgroundSensitivity",
     "BiasCheckError",
