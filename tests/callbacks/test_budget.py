@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelChec
 from torch.utils.data import DataLoader
 
 import conceptwatch as cw
+from conceptwatch.callbacks import allowance
 from conceptwatch.callbacks.allowance import Allowance, count_pixels
 from tests.bias.worlds import Watched
 
@@ -96,14 +99,37 @@ def test_validate_has_no_budget_and_takes_nothing_from_training():
     assert all(each.has_figures and each.tested_at is None for each in monitor.verdicts)
 
 
-def test_a_resumed_run_continues_the_same_turns(tmp_path):
+@pytest.mark.parametrize(("every", "done"), [(1, 2), (3, 0)])
+def test_a_resumed_run_continues_the_same_turns(tmp_path, monkeypatch, every, done):
+    monkeypatch.setattr(allowance, "_FEWEST_PIXELS", 1)
+    options = {"budget": 3 / every, "every_n_epochs": every}
     saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
-    whole = crowd.fit(crowd.monitor(), saver, epochs=5, enable_checkpointing=True)
+    whole = crowd.fit(crowd.monitor(**options), saver, epochs=6, enable_checkpointing=True)
     path, calls = tmp_path / "epoch=1.ckpt", []
     with pytest.warns(UserWarning, match="ModelCheckpoint"):
-        resumed = crowd.fit(crowd.monitor(on_alert=calls.append), epochs=5, ckpt_path=path)
-    assert resumed.scalars == whole.scalars[2:] and not calls
+        resumed = crowd.fit(
+            crowd.monitor(on_alert=calls.append, **options), epochs=6, ckpt_path=path
+        )
+    assert resumed.scalars == whole.scalars[2:] and len(calls) == (done == 0)
     assert b"conceptwatch." not in path.read_bytes() and path.stat().st_size < 20_000
+
+
+def test_the_end_of_a_run_names_the_classes_that_had_no_turn(capsys):
+    crowd.fit(crowd.monitor(concepts=False), epochs=2)
+    assert re.search(r"not tested on the final weights, and .*11 never", capsys.readouterr().out)
+
+
+def test_a_scheduler_may_follow_a_class_that_would_wait():
+    class Scheduled(Watched):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            return [optimizer], [{"scheduler": plateau, "monitor": "bias/reliance/9"}]
+
+    data = DataLoader(crowd.scenes(crowd.CLASSES, 24), 32)
+    trainer = trainer_with(crowd.monitor(concepts=False), limit_train_batches=1)
+    trainer.fit(Scheduled(crowd.Crowd(crowd.CLASSES), [0, 0]), data, data)
+    assert trainer.lr_scheduler_configs[0].scheduler.best == pytest.approx(0, abs=0.01)
 
 
 def test_a_checkpoint_of_format_1_keeps_its_alert(tmp_path):
@@ -130,18 +156,26 @@ def test_the_other_monitors_take_smaller_samples():
     assert 0 < objects <= 4 < usual[0] and (masked, usual[1]) == (2, 8)
 
 
+@pytest.mark.parametrize("kind", [cw.FaithfulnessMonitor, cw.CAMMonitor])
+def test_a_least_sample_that_costs_too_much_is_taken_less_often(kind, capsys):
+    taken = []
+    note = LambdaCallback(on_train_epoch_end=lambda t, _: taken.append(bool(logged(t, "cost/"))))
+    trainer_with(kind(budget=1e-5), note, max_epochs=4).fit(Module(), loader(), loader())
+    assert taken == [True, False, False, True] and "skips a validation" in capsys.readouterr().out
+
+
 def test_the_allowance_follows_the_training_and_repays_what_was_overspent():
-    allowance, image, epoch = Allowance(0.25), 512 * 512, 1000 * 512 * 512
-    first = allowance.open(epoch, image, False)
+    account, image, epoch = Allowance(0.25), 512 * 512, 1000 * 512 * 512
+    first = account.open(epoch, image, False)
     assert first.steady == 750 and first.limit == pytest.approx(0.85 * 750)
     first.spent = 1400
-    allowance.close(first)
-    second = allowance.open(int(2.1 * epoch), image, False)
+    account.close(first)
+    second = account.open(1.1 * epoch, image, False)
     assert second.steady == 750 and second.limit == pytest.approx(2.1 * 750 - 1400)
-    assert allowance.open(int(3.1 * epoch), image, True).limit == pytest.approx(3.1 * 750 - 1400)
+    assert account.open(epoch, image, True).limit == pytest.approx(3.1 * 750 - 1400)
 
 
-@dataclass
+@dataclass(slots=True)
 class Batch:
     masks: torch.Tensor
     images: torch.Tensor
@@ -156,6 +190,7 @@ def test_a_training_batchs_pixels_in_any_form():
         {"name": ["a"] * 4, "labels": masks, "pixel_values": images},
         (list(images), boxed),
         Batch(masks, images),
+        SimpleNamespace(masks=masks, images=images),
         images,
     ]
     assert [count_pixels(form) for form in forms] == [320] * len(forms)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from torch import backends
+from torch import backends, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -18,7 +18,7 @@ from conceptwatch.relevance.tape import Node, ancestry
 from conceptwatch.relevance.thrift import Thrift
 from conceptwatch.tasks.infer import read_inputs
 from tests.bias import worlds
-from tests.networks import Skips, plain, stripes
+from tests.networks import Lambda, Skips, conv, plain, stripes
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -49,6 +49,34 @@ def test_tf32_is_off_inside_and_as_before_afterwards(tf32, function):
     with Watcher():
         function(Skips(), *stripes(1))
     assert seen == {("ieee", "ieee")} and precisions() == ("tf32", "tf32")
+
+
+def test_a_model_may_use_the_older_flags():
+    def forward(images, net):
+        with backends.cudnn.flags(enabled=False):
+            seen.append(backends.cuda.matmul.allow_tf32)
+            return net(images)
+
+    seen = []
+    torch.set_float32_matmul_precision("high")
+    try:
+        cw.explain(Lambda(forward, Skips()), *stripes(1))
+        assert not any(seen) and backends.cuda.matmul.allow_tf32 and backends.cudnn.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_group_norm_gets_the_only_layout_that_a_gpu_takes():
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if operation is torch.ops.aten.native_group_norm.default:
+                seen.append(args[0].is_contiguous())
+            return operation(*args, **kwargs or {})
+
+    seen, model = [], nn.Sequential(conv(3, 4), conv(4, 4), nn.GroupNorm(2, 4), conv(4, 3))
+    with Watcher():
+        cw.flip_curves(model, *stripes(1), "0", "gradient")
+    assert len(seen) > 2 and all(seen)
 
 
 class RunsOut(TorchDispatchMode):

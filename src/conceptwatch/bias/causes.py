@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..functional.context import relevance_share
+from ..relevance.atlas import concept_maps
 from ..relevance.budget import CONTEXT_SCORES, HALF_A_PASS, RELEVANCE
 from ..relevance.explainer import Explainer, Trace
 from ..relevance.isolation import isolated
@@ -103,6 +104,7 @@ def carriers(bench: Bench, test: SwapTest, explainer: Explainer) -> tuple[Carrie
             return {}
         relevance, context = trace.scores([match])
         falls = {name: relevance_share(rows[0]).nan_to_num() for name, rows in relevance.items()}
+        del trace  # Two at once would double the peak of memory.
         trace, match = _explained(bench, explainer, trial, swap.foreign)
         for name, after in ({} if match is None else trace.relevance(match)).items():
             falls[name] = falls[name] - relevance_share(after).nan_to_num()
@@ -128,14 +130,7 @@ def examples(
     shown = []
     for trial in _largest_losses(bench, test)[:_SHOWN_SWAPS]:
         source, swap = bench.photo(trial.pick.image), _staged(bench, trial)
-        heatmaps: list[Tensor] = []
-        if explainer is not None and concepts:
-            trace, match = _explained(bench, explainer, trial, swap.control)
-            with isolated(bench.study.device):
-                for each in concepts if match else ():
-                    assert match is not None
-                    index = torch.tensor([each.index], device=bench.study.device)
-                    heatmaps += trace.attribution.concept_heatmaps(match, each.layer, index)
+        heatmaps = _heatmaps(bench, explainer, trial, swap.control, concepts) if explainer else []
         slot, scores = trial.pick.slot, bench.scores[trial]
         original = View(
             source.image, source.targets[slot].region, bench.sightings[trial.pick].score
@@ -148,8 +143,20 @@ def examples(
     return shown
 
 
+def _heatmaps(
+    bench: Bench, explainer: Explainer, trial: Trial, side: Side, concepts: Sequence[Carrier]
+) -> list[Tensor]:
+    if not concepts:
+        return []
+    trace, match = _explained(bench, explainer, trial, side)
+    keys = [(each.layer, each.index) for each in concepts]
+    maps = {} if match is None else concept_maps(trace, match, keys)
+    return [maps[key] for key in keys if key in maps]
+
+
 def examples_price(concepts: Sequence[Carrier]) -> float:
-    return _SHOWN_SWAPS * (RELEVANCE.image + len(concepts) * RELEVANCE.each) if concepts else 0.0
+    one = RELEVANCE.image + RELEVANCE.each + HALF_A_PASS * len(concepts)
+    return _SHOWN_SWAPS * one if concepts else 0.0
 
 
 def _largest_losses(bench: Bench, test: SwapTest) -> list[Trial]:

@@ -27,7 +27,7 @@ def add_verdicts(page: Page, verdicts: Sequence[Verdict], news: Sequence[str]) -
     page.scalars |= {tag("bias", name): counts[status] for status, name in _COUNT_TAGS.items()}
     page.scalars |= {tag("bias", "reliance", each.name): each.reliance for each in fresh}
     page.parts["verdicts"] = [asdict(verdict) | {"message": str(verdict)} for verdict in verdicts]
-    if fresh:
+    if tested:
         page.scalars["bias/max_reliance"] = max(verdict.reliance for verdict in tested)
     if news:
         page.texts["bias/alerts"] = "\n\n".join(map(markdown, news))

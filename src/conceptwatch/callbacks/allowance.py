@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import is_dataclass
 from typing import Any
+
+from torch import Tensor
 
 from ..errors import SetupError
 from ..relevance.budget import Purse
@@ -22,14 +24,18 @@ _DRIFT = 0.25
 
 def count_pixels(batch: Any) -> int:
     """Of a training batch, whatever its form: its labels have no more than its images."""
-    batch = vars(batch) if is_dataclass(batch) else batch
-    parts = list(batch.values()) if isinstance(batch, Mapping) else batch
+    parts = [batch]
+    if isinstance(batch, Mapping | list | tuple):
+        parts = list(batch.values() if isinstance(batch, Mapping) else batch)
+    elif not isinstance(batch, Tensor):
+        names = [*getattr(batch, "__slots__", ()), *getattr(batch, "__dict__", ())]
+        parts = [getattr(batch, name, None) for name in names]
 
     def pixels(part: Any) -> int:
         maps = [each for each in tensors_by_key(part).values() if each.ndim > 2]
         return sum(each.numel() // max(1, each.shape[-3]) for each in maps)
 
-    return max(map(pixels, parts if isinstance(parts, list | tuple) else [parts]), default=0)
+    return max(map(pixels, parts), default=0)
 
 
 class Allowance:
@@ -46,25 +52,25 @@ class Allowance:
 
     def restore(self, state: Mapping[str, float]) -> None:
         self._income, self._balance = state.get("income", 0.0), state.get("balance", 0.0)
-        self._counted: int | None = None
+        #: The pixels that this process has trained on since the last purse.
+        self.trained = state.get("trained", 0)
 
     def state(self) -> dict[str, float]:
-        return {"income": self._income, "balance": self._balance}
+        return {"income": self._income, "balance": self._balance, "trained": self.trained}
 
-    def open(self, trained: int, image: float, is_last: bool) -> Purse:
-        """``trained`` is the pixels of this ``fit`` so far, and ``image`` those of one sample."""
+    def open(self, trained: float, image: float, is_last: bool) -> Purse:
+        """``trained`` is the sum over all processes, and ``image`` the pixels of one sample."""
+        self.trained = 0
         if self.share is None:
             return Purse()
-        stretch = max(_FEWEST_PIXELS, trained - (self._counted or 0))
-        earned = self.share * _PASSES_A_TRAINING_IMAGE * stretch / image
-        # The last stretch may be cut short, and a resumed run may have seen only a part of one.
-        is_partial = self._income > 0 and (is_last or self._counted is None)
-        if not is_partial and abs(earned - self._income) > _DRIFT * self._income:
+        earned = self.share * _PASSES_A_TRAINING_IMAGE * max(_FEWEST_PIXELS, trained) / image
+        may_be_cut_short = is_last and self._income > 0
+        if not may_be_cut_short and abs(earned - self._income) > _DRIFT * self._income:
             self._income = earned
-        self._counted, usual = trained, _SPENT_AT_ONCE * self._income
         self._balance += earned
-        return Purse((max if is_last else min)(usual, self._balance), self._income)
+        limit = (max if is_last else min)(_SPENT_AT_ONCE * self._income, self._balance)
+        return Purse(limit, self._income)
 
     def close(self, purse: Purse) -> None:
-        if purse.steady < float("inf"):
+        if math.isfinite(purse.steady):
             self._balance -= purse.spent

@@ -96,14 +96,17 @@ class CAMMonitor(Monitor):
     def _objects_needed(self, trainer: Any) -> int:
         return self._images or _MOST_IMAGES
 
-    def _image_count(self, study: Study, methods: Sequence[str]) -> int:
-        first = [len(study.bank.labels_in(image)) for image in study.bank.images[:1]]
-        maps = 1 if study.task.has_boxes or self._label is not None else sum(first)
-        masked = max(_MASKED_ROUNDS.get(method, 0) for method in methods)
-        price = (
-            _PLAIN_PASSES + HALF_A_PASS * maps + masked * (self._settings.channels or _ALL_CHANNELS)
-        )
-        return self._images or int(max(1, min(_MOST_IMAGES, self._purse.steady / price)))
+    def _chosen_images(self, study: Study, methods: Sequence[str]) -> list[bytes]:
+        images = study.bank.images[: self._images or _MOST_IMAGES]
+        if self._images is None and images:
+            is_one_map = study.task.has_boxes or self._label is not None
+            maps = 1 if is_one_map else len(study.bank.labels_in(images[0]))
+            rounds = max(_MASKED_ROUNDS.get(method, 0) for method in methods)
+            masked = rounds * (self._settings.channels or _ALL_CHANNELS)
+            price = _PLAIN_PASSES + HALF_A_PASS * maps + masked
+            images = images[: int(max(1, min(len(images), self._purse.steady / price)))]
+            self._purse.spent += price * len(images)
+        return images
 
     def _methods_for(self, task: Task) -> Sequence[str]:
         return self._methods or ["crown_cam"] * task.has_boxes + [
@@ -143,9 +146,7 @@ class CAMMonitor(Monitor):
                 mapper.passes,
             )
 
-        shares = study.spread(
-            work, study.bank.images[: self._image_count(study, methods)], "Mapping"
-        )
+        shares = study.spread(work, self._chosen_images(study, methods), "Mapping")
         self.figures = mean_figures([each for figures, _, _ in shares for each in figures])
         page = Page()
         add_cams(page, self.figures, [row for _, rows, _ in shares for row in rows])

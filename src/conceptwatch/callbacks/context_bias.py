@@ -79,6 +79,7 @@ class ContextBiasMonitor(Monitor):
 
     key = "context_bias"
     prefixes = ("bias/", "context/")
+    takes_turns = True
 
     def __init__(
         self,
@@ -179,7 +180,7 @@ class ContextBiasMonitor(Monitor):
         if not self._concepts:
             return None
         explainer = Explainer(study.subject, study.task, self._layers, self._method)
-        endings = {name.rsplit("/", 1)[1] for name in self._outlet.followed if "context/" in name}
+        endings = {name.rsplit("/", 1)[1] for name in self._followed if name.startswith("context/")}
         needed = [label for label in study.bank.picks if tag(names[label]) in endings]
         return self._concept_log.job(study.bank, explainer, self._purse, needed)
 
@@ -194,7 +195,7 @@ class ContextBiasMonitor(Monitor):
         fresh: list[Verdict] = []
         if self._swaps:
             share = Purse(purse.left * (1 - _FOR_PICTURES * self._concepts))
-            explainer, followed = job.explainer if job else None, self._outlet.followed
+            explainer, followed = job.explainer if job else None, self._followed
             self.verdicts, fresh, self._changes = self._swap_log.add_to(
                 page, trainer, study, names, explainer, share, followed
             )

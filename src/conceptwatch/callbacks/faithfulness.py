@@ -103,6 +103,7 @@ class FaithfulnessMonitor(Monitor):
             order = sorted(bank.picks, key=lambda label: bank.picks[label][0])
             passes = (1 - _FOR_FLIPS) * self._purse.steady
             ranked = affordable_picks(bank, _MOST_A_CLASS, RELEVANCE, passes, order)
+            self._purse.spent += RELEVANCE.of(ranked)
         return Job(
             Explainer(study.subject, study.task, self._layers, self._method, replays=True),
             sorted({*flipped, *ranked}),
@@ -111,22 +112,24 @@ class FaithfulnessMonitor(Monitor):
 
     def _flips(self) -> tuple[int, int | None]:
         """Objects and steps. Objects differ more than curves of fewer steps do."""
-
-        def affordable(steps: int | None) -> float:
-            variants = len(self._layers or ()) * _CURVES * (steps or _ALL_CHANNELS)
-            return _FOR_FLIPS * self._purse.steady / (HALF_A_PASS * max(1, variants))
-
-        steps = self._steps
+        passes, steps = _FOR_FLIPS * self._purse.steady, self._steps
         if steps == "auto":
-            is_short = self._objects is None and affordable(DEFAULT_STEPS) < _MOST_FLIPPED / 2
-            steps = DEFAULT_STEPS // 2 if is_short else DEFAULT_STEPS
-        objects = max(_FEWEST_FLIPPED, min(_MOST_FLIPPED, affordable(steps)))
+            is_short = passes < _MOST_FLIPPED / 2 * self._price(DEFAULT_STEPS)
+            steps = DEFAULT_STEPS // 2 if is_short and self._objects is None else DEFAULT_STEPS
+        objects = max(_FEWEST_FLIPPED, min(_MOST_FLIPPED, passes / self._price(steps)))
         return self._objects or int(objects), steps
+
+    def _price(self, steps: int | None) -> float:
+        """Of one object's curves."""
+        return HALF_A_PASS * max(1, len(self._layers or ())) * _CURVES * (steps or _ALL_CHANNELS)
 
     def _measure(self, trainer: Any, study: Study, names: ClassNames, outcome: Outcome) -> Page:
         page, objects = Page(), [each for result in outcome.results for each in result]
         self.layers = summarise(objects)
         ranking = self._ranking.name if isinstance(self._ranking, Rule) else self._ranking
         add_faithfulness(page, self.layers, ranking)
-        page.scalars[tag("cost", self.key, "objects")] = sum(bool(each.curves) for each in objects)
+        flipped = sum(bool(each.curves) for each in objects)
+        page.scalars[tag("cost", self.key, "objects")] = flipped
+        if self._objects is None:
+            self._purse.spent += flipped * self._price(self._flips()[1])
         return page

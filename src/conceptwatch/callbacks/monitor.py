@@ -37,6 +37,8 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
     key: str
     #: How the tags of its other scalars start.
     prefixes: tuple[str, ...]
+    #: Whether it repays a debt by doing less, and not by leaving out a validation.
+    takes_turns = False
 
     def __init__(
         self,
@@ -59,6 +61,7 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
         self._memory_gb: float | None = None
         self._outlet = Outlet(type(self).__name__, self.key, self.prefixes)
         self._allowance, self._purse = Allowance(budget), Purse()
+        self._followed: set[str] = set()
         self._team: Team
 
     @abstractmethod
@@ -87,11 +90,12 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
         """An empty state starts a new run."""
         self._allowance.restore(state.get("allowance", {}))
 
-    def _fund(self, trainer: Any, trained: int, image: float) -> None:
-        """Only training has a budget. The arguments are pixels, as in ``Allowance.open``."""
-        self._purse = Purse()
+    def _fund(self, trainer: Any, trained: float, image: float) -> bool:
+        """Whether it can pay for this validation. The numbers are as in ``Allowance.open``."""
+        self._purse, self._followed = Purse(), self._outlet.followed(trainer)
         if trainer.state.fn == "fit":
             self._purse = self._allowance.open(trained, image, is_final(trainer))
+        return self.takes_turns or self._purse.limit > 0 or bool(self._followed)
 
     def _is_due(self, trainer: Any) -> bool:
         is_turn = (trainer.current_epoch + 1) % self._every_n_epochs == 0
@@ -137,10 +141,9 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
         self._own_layers(pl_module)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        if self._leads and trainer.enable_validation:
-            self._team.trained += count_pixels(batch)
-            if not trainer.num_sanity_val_steps:
-                self._team.check_on_training_batch(pl_module, batch)
+        self._allowance.trained += count_pixels(batch)
+        if self._leads and not trainer.num_sanity_val_steps and trainer.enable_validation:
+            self._team.check_on_training_batch(pl_module, batch)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._leads:

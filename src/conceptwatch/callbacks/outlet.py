@@ -38,12 +38,9 @@ class Outlet:
         self._logged: list[str] = []
         self._said: list[str] = []
         self.failure: str | None = None
-        #: The tags that checkpoints and early stoppers monitor.
-        self.followed: set[str] = set()
 
     def prepare(self, trainer: Any, every_n_epochs: int) -> None:
         self._is_first = True
-        self.followed = {callback.monitor for callback in self._followers(trainer)}
         # Our NaN means "not measured", which must not end the training as a NaN loss would.
         for callback in self._followers(trainer):
             if isinstance(callback, _STOPPERS):
@@ -89,14 +86,18 @@ class Outlet:
         except Exception as error:
             self._warn(trainer, f"could not {doing}: {type(error).__name__}: {error}")
 
+    def followed(self, trainer: Any) -> set[str]:
+        return {each.monitor for each in self._followers(trainer)}
+
     def _followers(self, trainer: Any) -> list[Any]:
-        """The checkpoints and early stoppers that monitor one of our scalars."""
-        named = [(each, getattr(each, "monitor", None)) for each in trainer.callbacks]
+        """The checkpoints, early stoppers and schedulers that monitor one of our scalars."""
+        everyone = [*trainer.callbacks, *trainer.lr_scheduler_configs]
+        named = [(each, getattr(each, "monitor", None)) for each in everyone]
         return [c for c, name in named if isinstance(name, str) and name.startswith(self._prefixes)]
 
     def log(self, trainer: Any, pl_module: Any, scalars: Mapping[str, float]) -> list[str]:
         """Returns the monitored names that are absent. They would crash their callback."""
-        absent = sorted(self.followed - scalars.keys())
+        absent = sorted(self.followed(trainer) - scalars.keys())
         values = {**scalars, **dict.fromkeys(absent, math.nan)}
         self._logged = list(values)
         for name, value in values.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..board.alerts import add_evidence, add_verdicts, evidence_rows
 from ..board.colours import Colours
 from ..board.page import Page
 from ..board.rota import Rota
-from ..board.text import tag
+from ..board.text import listed, tag
 from ..relevance.budget import Purse
 from ..relevance.explainer import Explainer
 from ..relevance.study import Study
@@ -80,6 +80,8 @@ class SwapLog:
         page.news += map(announcement, changed)
         page.lines += [_TURNS] * bool(inquiry.waiting)
         add_verdicts(page, verdicts, page.news)
+        if is_final(trainer) and inquiry.waiting:
+            page.lines.append(_left_over(verdicts, inquiry.waiting))
         page.scalars["cost/context_bias/swaps"] = inquiry.swaps
         alerts = {verdict.label: verdict for verdict in fresh if verdict.status == "alert"}
         labels = self._shown.order(alerts, [verdict.label for verdict in changed])
@@ -97,6 +99,16 @@ def _is_followed(name: str, followed: Collection[str]) -> bool:
     """A callback acts on its reliance, or on a figure that sums up all classes."""
     summaries = [each for each in followed if each.startswith("bias/") and each.count("/") == 1]
     return bool(summaries) or tag("bias", "reliance", name) in followed
+
+
+def _left_over(verdicts: Sequence[Verdict], waiting: Sequence[Verdict]) -> str:
+    labels = {verdict.label for verdict in waiting}
+    never = listed([v.name for v in verdicts if v.label in labels and v.tested_at is None])
+    return (
+        f"{len(waiting)} classes were not tested on the final weights"
+        + f", and {never} never" * bool(never)
+        + ". Run trainer.validate to test them all"
+    )
 
 
 def _draw(page: Page, study: Study, inquiry: Inquiry, alerts: list[Verdict]) -> None:

@@ -21,6 +21,7 @@ from ..tasks.batches import split_batch
 from ..tasks.infer import infer_task
 from ..tasks.names import ClassNames
 from .network import find_network
+from .outlet import say
 from .ranks import MeasurementError, gathered, merged, spread
 
 if TYPE_CHECKING:
@@ -34,8 +35,6 @@ class Team:
         self, model: str | None, task: Task | None, class_names: dict[int, str] | None
     ) -> None:
         self.members: list[Monitor] = []
-        #: The pixels of this process's training batches.
-        self.trained = 0
         self._due: list[Monitor] = []
         self._model, self._task, self._class_names = model, task, class_names
         self._num_classes: int | None = None
@@ -104,6 +103,7 @@ class Team:
             return
         try:
             study = self._study(trainer, pl_module)
+            self._fund(trainer, pl_module, study)
             self._seconds += time.perf_counter() - started
             outcomes = self._shared_passes(study)
         except Exception as error:
@@ -112,7 +112,8 @@ class Team:
             return
         finally:
             self._bank = Bank(1)
-        outcomes[0].seconds += self._seconds
+        for outcome in outcomes[:1]:
+            outcome.seconds += self._seconds
         for member, outcome in zip(self._due, outcomes, strict=True):
             started = time.perf_counter() - outcome.seconds
             try:
@@ -127,6 +128,14 @@ class Team:
             member._allowance.close(member._purse)
             member._outlet.publish(trainer, pl_module, page)
             member._published(trainer)
+
+    def _fund(self, trainer: Any, pl_module: Any, study: Study) -> None:
+        trained = gathered(lambda: [m._allowance.trained for m in self._due], trainer.world_size)
+        image = fmean([math.prod(sample.size) for sample in study.bank.samples.values()] or [1])
+        for member, pixels in zip([*self._due], zip(*trained, strict=True), strict=True):
+            if not member._fund(trainer, sum(pixels), image):
+                self._due.remove(member)
+                say(pl_module, f"{type(member).__name__} skips a validation to keep to its budget")
 
     def _shared_passes(self, study: Study) -> list[Outcome]:
         jobs = [member._job(study, self._names()) for member in self._due]
@@ -152,10 +161,6 @@ class Team:
         for member, own in zip(self.members, layers, strict=True):
             member._layers = own
         bank = merged(self._bank, trainer.global_rank, trainer.world_size)
-        trained = sum(gathered(lambda: self.trained, trainer.world_size))
-        image = fmean([math.prod(sample.size) for sample in bank.samples.values()] or [1])
-        for member in self._due:
-            member._fund(trainer, trained, image)
         share = partial(spread, trainer)
         return Study(subjects[0], self._task, self._num_classes, bank, pl_module.device, share)
 

@@ -93,7 +93,7 @@ def draw_atlases(
         trace = explainer.trace(sample)
         for pick, match in matches_of(trace, grouped[image]).items():
             is_example = pick == examples[pick.label]
-            for key, heat in _heatmaps(trace, match, needs[pick]).items():
+            for key, heat in concept_maps(trace, match, needs[pick]).items():
                 if pick in references[pick.label, key]:
                     crops[pick, key] = painter.crop(sample, heat)
                 if is_example:
@@ -121,7 +121,7 @@ def draw_atlases(
     }
 
 
-def _heatmaps(trace: Trace, match: Match, keys: Collection[Key]) -> dict[Key, Tensor]:
+def concept_maps(trace: Trace, match: Match, keys: Collection[Key]) -> dict[Key, Tensor]:
     found: dict[Key, Tensor] = {}
     with isolated(trace.like.device):
         known = trace.attribution.relevance([match])

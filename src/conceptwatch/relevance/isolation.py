@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
 from torch import backends, nn
@@ -28,15 +29,24 @@ def isolated(device: torch.device, exact: bool = True) -> Iterator[None]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    # From torch 2.9 on, reading the older flag raises if anyone has set the newer one.
-    flag, off = ("fp32_precision", "ieee") if torch.__version__ >= "2.9" else ("allow_tf32", False)
-    owners = [backends.cuda.matmul, backends.cudnn]
-    if flag == "fp32_precision":
-        owners = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    """Torch has two sets of flags from 2.9 on. Reading the older raises if the two disagree."""
+    newer = []
+    if torch.__version__ >= "2.9":
+        cudnn: Any = backends.cudnn
+        newer = [backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
     with ExitStack() as restore:
-        for owner in owners:
-            restore.callback(setattr, owner, flag, getattr(owner, flag))
-            setattr(owner, flag, off)
+        for owner in newer:
+            restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        with suppress(RuntimeError):
+            restore.callback(
+                torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+            )
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for owner in newer:
+            owner.fp32_precision = "ieee"
         yield
 
 

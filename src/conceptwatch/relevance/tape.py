@@ -104,6 +104,7 @@ class Node:
         """The operation as a function of ``variables``; other tensors are fixed to ``keep(t)``."""
         assert self.signature is not None
         signature = self.signature
+        is_picky = self.operation == "native_group_norm"  # On a GPU it takes no other layout.
         slots = {node: _Slot(position) for position, node in enumerate(variables)}
         template = {
             name: map_nested(value, Node, lambda node: slots.get(node) or keep(node.tensor))
@@ -117,6 +118,8 @@ class Node:
             }
             if signature.written is not None:
                 filled[signature.written] = filled[signature.written].clone()
+            if is_picky:
+                filled["input"] = filled["input"].contiguous()
             items = list(filled.items())
             result = signature.function(
                 *(value for _, value in items[: signature.positional]),

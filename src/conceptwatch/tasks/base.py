@@ -70,6 +70,16 @@ class Prediction:
         # The ends are NaN if any value is, and need no copy of the scores.
         return not self.scores.numel() or bool(torch.stack(self.scores.aminmax()).isfinite().all())
 
+    @cached_property
+    def winners(self) -> Tensor:
+        """Where the scores' first axis is the classes: the highest at each place."""
+        return self.scores.max(0)[1]
+
+    @cached_property
+    def log_total(self) -> Tensor:
+        """Likewise, the log of the softmax's denominator."""
+        return self.scores.logsumexp(0)
+
 
 @dataclass(frozen=True)
 class Target:

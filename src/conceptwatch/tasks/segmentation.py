@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -25,19 +24,6 @@ class MaskedSample(Sample):
     mask: Tensor
     roi: Tensor | None
     has_ones: bool
-
-
-@dataclass(frozen=True)
-class PixelScores(Prediction):
-    """classes × height × width, with what all objects of the image need of them."""
-
-    @cached_property
-    def winners(self) -> Tensor:
-        return self.scores.max(0)[1]
-
-    @cached_property
-    def log_total(self) -> Tensor:
-        return self.scores.logsumexp(0)
 
 
 class Segmentation(Task):
@@ -105,7 +91,7 @@ class Segmentation(Task):
         if logits.shape[2:] != sample.size:
             _check_stride(logits, sample.size)
             logits = interpolate(logits, sample.size, mode="bilinear", align_corners=False)
-        return PixelScores(logits[0], logits.shape[1])
+        return Prediction(logits[0], logits.shape[1])
 
     def labelled(self, sample: Sample, num_classes: int | None) -> dict[int, int]:
         return {label: label for label in self._regions(sample, num_classes).by_label}
@@ -159,7 +145,7 @@ class Segmentation(Task):
             is_probability = scores.min() >= 0 and scores.max() <= 1
             said = scores > (0.5 if is_probability else 0.0)
         else:
-            said = _pixels(prediction).winners == channels
+            said = prediction.winners == channels
         return (said if label is None or len(scores) == 1 else said & (channels == label)).to(
             scores
         )
@@ -210,24 +196,19 @@ def _channel(prediction: Prediction, target: Target) -> int:
     return target.label if len(prediction.scores) > 1 else 0
 
 
-def _pixels(prediction: Prediction) -> PixelScores:
-    assert isinstance(prediction, PixelScores)
-    return prediction
-
-
 def _confidence(prediction: Prediction, target: Target, probabilities: bool) -> Tensor:
     """The probability of the target's class at each pixel."""
     own = prediction.scores[_channel(prediction, target)]
     if probabilities:
         return own
-    return own.sigmoid() if target.independent else (own - _pixels(prediction).log_total).exp()
+    return own.sigmoid() if target.independent else (own - prediction.log_total).exp()
 
 
 def _predicted(prediction: Prediction, target: Target, probabilities: bool) -> Tensor:
     channel = _channel(prediction, target)
     if target.independent:
         return prediction.scores[channel] > (0.5 if probabilities else 0.0)
-    return _pixels(prediction).winners == channel
+    return prediction.winners == channel
 
 
 def _match(prediction: Prediction, target: Target, score: float, start: Tensor) -> Match:
