@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import conceptwatch as cw
+from conceptwatch.relevance.graph import Graph
+from conceptwatch.relevance.tape import Node
 from tests.networks import Lambda, Skips, conv
 
 from .training import (
@@ -139,6 +141,20 @@ def test_every_precision_gives_the_float32_figures(precision):
     plain = trainer_with(*all_monitors())
     plain.validate(copy.deepcopy(module).float(), rounded, verbose=False)
     assert_same_figures(logged(trainer, FIGURES), logged(plain, FIGURES))
+
+
+def test_no_record_waits_for_the_garbage_collector():
+    def count():
+        return sum(type(each) in (Node, Graph) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = count()
+        trainer_with(*all_monitors()).validate(Module(), loader(), verbose=False)
+        assert count() == before
+    finally:
+        gc.enable()
 
 
 def test_nothing_grows_over_30_validations():

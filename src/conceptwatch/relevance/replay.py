@@ -14,7 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .fusing import fused
+from .fusing import FusedConvolution, fused
 from .outputs import after_last_weights
 from .rules.mixing import batch_norm_terms
 from .tape import (
@@ -37,8 +37,9 @@ _BY_IMAGE = frozenset(
 )
 _VECTORISED = MATRIX_PRODUCTS | {"_softmax", "_safe_softmax", "native_layer_norm", "mean", "sum"}
 
-#: A node, the changed nodes that it needs, and how to compute it from their lanes.
-_Step = tuple[Node, Sequence[Node], Callable[[dict[Node, Tensor]], Tensor]]
+#: A node, the changed nodes that it needs, and the fused convolution that gives it, if one does.
+#: A bound method here would be a cycle, which keeps the record until the garbage collector runs.
+_Step = tuple[Node, Sequence[Node], FusedConvolution | None]
 
 
 def _fixed_arguments(node: Node) -> list[Node]:
@@ -73,7 +74,8 @@ class Replay:
             self._planned_for, self._plan = set(changes), self._steps(changes.keys())
         values: dict[Node, Tensor] = {}
         readers = Counter(source for _, sources, _ in self._plan for source in set(sources))
-        for node, sources, compute in self._plan:
+        for node, sources, convolution in self._plan:
+            compute = convolution or partial(self._compute, node)
             values[node] = compute({source: values[source] for source in sources})
             if node.index in changes:
                 values[node] = changes[node.index](values[node])
@@ -93,9 +95,7 @@ class Replay:
                 changed[node] = sources
             for source in sources:
                 readers[source].append(node)
-        plan: dict[Node, _Step] = {
-            node: (node, sources, partial(self._compute, node)) for node, sources in changed.items()
-        }
+        plan: dict[Node, _Step] = {node: (node, own, None) for node, own in changed.items()}
         for node in changed:
             if convolution := fused(node, readers, changed, starts):
                 plan[convolution.last] = (convolution.last, convolution.sources, convolution)
