@@ -1,10 +1,12 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import conceptwatch as cw
+from conceptwatch.bias.trials import Bench
 from tests.callbacks.training import trainer_with
 from tests.networks import Lambda, Skips
 
@@ -165,3 +167,14 @@ def test_a_class_is_not_clean_while_the_test_against_one_neighbour_is_ruined():
         mask[-3:, -3:] = CAR
     boat = verdicts(Lambda(fussy, Segmenter(0)), pairs)["boat"]
     assert boat.status == "undecided" and "against dog, pasting alone" in boat.reason
+
+
+def test_the_first_swaps_are_the_same_under_a_higher_cap():
+    def first_round(max_swaps):
+        with mock.patch.object(Bench, "run", autospec=True, side_effect=Bench.run) as run:
+            verdicts(Segmenter(), scenes(200), max_swaps=max_swaps)
+        return run.call_args_list[0].args[1]
+
+    usual = first_round(80)
+    assert {trial.stage.neighbour is None for trial in usual} == {True, False}
+    assert first_round(320) == usual

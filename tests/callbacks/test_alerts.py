@@ -163,3 +163,11 @@ def test_the_last_epoch_gets_the_higher_cap(tmp_path):
     fit([0, 0], monitor_with(), default_root_dir=tmp_path)
     reports = sorted((tmp_path / "conceptwatch").iterdir())
     assert [json.loads(report.read_text())["max_swaps"] for report in reports] == [80, 320]
+
+
+def test_the_end_of_fit_and_a_later_validate_repeat_the_open_alerts(capsys):
+    trainer = fit([0.7] * 3, monitor_with())
+    assert capsys.readouterr().out.count("alert still open: boat loses 70%") == 1
+    trainer.validate(Watched(Segmenter(0.7)), batches(scenes(40)), verbose=False)
+    printed = capsys.readouterr().out
+    assert "alert still open: boat" in printed and "1 alert, 2 clean" in printed

@@ -39,10 +39,16 @@ def test_a_yolo_batch_is_its_own_target():
     [
         IMAGES,
         (IMAGES, MASKS, MASKS),
-        {"rgb": IMAGES, "mask": MASKS},
+        {"rgb": IMAGES, "depth": IMAGES},
         {"x": IMAGES, "y": MASKS, "gt": MASKS},
     ],
 )
 def test_an_ambiguous_batch_is_shown_with_the_fix(batch):
     with pytest.raises(cw.SetupError, match=r"float32\[2, 3, 4, 4\].*batch=lambda"):
         split_batch(batch)
+
+
+@pytest.mark.parametrize("key", ["mask", "annotated"])
+def test_two_tensors_under_unusual_keys_are_told_by_their_types(key):
+    images, masks = split_batch({key: MASKS, "rgb": IMAGES, "name": ["a", "b"]})
+    assert images is IMAGES and masks is MASKS

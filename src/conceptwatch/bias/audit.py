@@ -165,7 +165,7 @@ class Audit:
     def _against(self, label: int, neighbour: int, all_tests: Mapping[int, list[int]]) -> SwapTest:
         # Classes with the same neighbour share their swaps, if anything is left to fill the hole.
         spared = frozenset(other for other, near in all_tests.items() if neighbour in near)
-        if len(self._bench.with_others(spared | {neighbour})) <= FEWEST_IMAGES:
+        if len(self._bank.with_others(spared | {neighbour})) <= FEWEST_IMAGES:
             spared = frozenset([label])
         trials_of = partial(self._bench.neighbour_trials, neighbour=neighbour, spared=spared)
         return SwapTest(label, neighbour, trials_of)

@@ -17,12 +17,12 @@ from ..relevance.explainer import record
 from ..relevance.outputs import gives_probabilities
 from ..relevance.study import Study, by_image
 from ..tasks import Prediction, Sample, Target
-from ..tasks.bank import Pick
+from ..tasks.bank import Bank, Pick
 from ..tasks.masks import not_empty
 from .decision import FEWEST_IMAGES
 from .pixels import grown
 from .swaps import Photo, Swap, swap_background, swap_neighbour
-from .turns import SIGHTING, SWAP
+from .turns import SIGHTING, SWAP, USUAL_SWAPS
 
 DONORS_AN_OBJECT = 4
 _NEARBY = 0.05
@@ -64,7 +64,8 @@ class Bench:
     def __init__(self, study: Study, seed: int, purse: Purse) -> None:
         self.study, self._seed, self.purse = study, seed, purse
         self._areas: dict[int, dict[Pick, float]] = {}
-        self._donors: dict[tuple[int, frozenset[int]], tuple[list[bytes], ...]] = {}
+        self._usual = study.bank.narrowed(USUAL_SWAPS // 2)
+        self._donors: dict[tuple[Bank, int, frozenset[int]], tuple[list[bytes], ...]] = {}
         self.sightings: dict[Pick, Sighting] = {}
         self.scores: dict[Trial, tuple[float, float]] = {}
         self._picks = by_image(study.bank.first(study.bank.per_class))
@@ -172,7 +173,7 @@ class Bench:
 
     def background_trials(self, pick: Pick) -> list[Trial]:
         """The controls' own objects are of a like size, so little of them needs erasing."""
-        areas, bank = self._areas_of(pick.label), self.study.bank
+        areas, bank = self._areas_of(pick.label), self._donor_bank(pick)
         others = [p for p in bank.picks[pick.label] if p.image != pick.image and p in areas]
         others.sort(key=lambda other: abs(math.log(areas[other] / areas[pick])))
         alike = others[: max(FEWEST_IMAGES, len(others) // 3)]
@@ -185,7 +186,7 @@ class Bench:
     def neighbour_trials(self, pick: Pick, neighbour: int, spared: frozenset[int]) -> list[Trial]:
         others, controls, foreigners = (
             [image for image in images if image != pick.image]
-            for images in self._donors_for(neighbour, spared)
+            for images in self._donors_for(self._donor_bank(pick), neighbour, spared)
         )
         if len(foreigners) < FEWEST_IMAGES:
             foreigners = others
@@ -194,18 +195,19 @@ class Bench:
             for control, foreign in self._paired((pick.image, neighbour), controls, foreigners)
         ]
 
-    def with_others(self, labels: frozenset[int]) -> list[bytes]:
-        """The images that have a class beyond these."""
-        bank = self.study.bank
-        return [image for image in sorted(bank.entries) if not bank.labels_in(image) <= labels]
+    def _donor_bank(self, pick: Pick) -> Bank:
+        """The first objects meet the same donors under any cap, so the last epoch compares."""
+        return self._usual if pick in self._usual.picks[pick.label] else self.study.bank
 
-    def _donors_for(self, neighbour: int, spared: frozenset[int]) -> tuple[list[bytes], ...]:
+    def _donors_for(
+        self, bank: Bank, neighbour: int, spared: frozenset[int]
+    ) -> tuple[list[bytes], ...]:
         """All images, those that have the ``neighbour``, and those that have something else."""
-        if (neighbour, spared) not in self._donors:
-            images = sorted(self.study.bank.entries)
-            having = [image for image in images if neighbour in self.study.bank.labels_in(image)]
-            self._donors[neighbour, spared] = images, having, self.with_others(spared | {neighbour})
-        return self._donors[neighbour, spared]
+        if (key := (bank, neighbour, spared)) not in self._donors:
+            images = sorted(bank.entries)
+            having = [image for image in images if neighbour in bank.labels_in(image)]
+            self._donors[key] = images, having, bank.with_others(spared | {neighbour})
+        return self._donors[key]
 
     def _paired(
         self, name: object, controls: Sequence[Item], foreigners: Sequence[bytes]

@@ -50,7 +50,7 @@ def record_summary(monitor: str, moment: Moment, parts: Mapping[str, Any]) -> su
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         if isinstance(value, float):
-            return float(f"{value:.4g}") if math.isfinite(value) else None
+            return float(f"{value:.6g}") if math.isfinite(value) else None
         return value
 
     places = {name: stored(_json(plain(part))) for name, part in parts.items()}

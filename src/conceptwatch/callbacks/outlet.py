@@ -40,7 +40,7 @@ class Outlet:
         self.failure: str | None = None
 
     def prepare(self, trainer: Any, every_n_epochs: int) -> None:
-        self._is_first = True
+        self._is_first, self._said = True, []
         # Our NaN means "not measured", which must not end the training as a NaN loss would.
         for callback in self._followers(trainer):
             if isinstance(callback, _STOPPERS):

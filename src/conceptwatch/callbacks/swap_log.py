@@ -80,8 +80,10 @@ class SwapLog:
         page.news += map(announcement, changed)
         page.lines += [_TURNS] * bool(inquiry.waiting)
         add_verdicts(page, verdicts, page.news)
-        if is_final(trainer) and inquiry.waiting:
-            page.lines.append(_left_over(verdicts, inquiry.waiting))
+        if is_final(trainer):
+            older = [each for each in verdicts if each.status == "alert" and each not in changed]
+            page.news += [f"alert still open: {each}" for each in older]
+            page.lines += [_left_over(verdicts, inquiry.waiting)] if inquiry.waiting else []
         page.scalars["cost/context_bias/swaps"] = inquiry.swaps
         alerts = {verdict.label: verdict for verdict in fresh if verdict.status == "alert"}
         labels = self._shown.order(alerts, [verdict.label for verdict in changed])

@@ -72,8 +72,21 @@ class Bank:
         """The first ``count`` objects of each class."""
         return [pick for label in sorted(self.picks) for pick in self.picks[label][:count]]
 
+    def narrowed(self, per_class: int) -> Bank:
+        """The choice that a smaller bank would have made, without the samples."""
+        smaller = Bank(min(per_class, self.per_class))
+        smaller.entries, smaller.images = dict(self.entries), list(self.images)
+        smaller.picks = {label: list(picks) for label, picks in self.picks.items()}
+        smaller.lacking = {label: list(images) for label, images in self.lacking.items()}
+        smaller._trim()
+        return smaller
+
     def labels_in(self, image: bytes) -> frozenset[int]:
         return self.entries[image].labels
+
+    def with_others(self, labels: frozenset[int]) -> list[bytes]:
+        """The images that have a class beyond these."""
+        return [image for image in sorted(self.entries) if not self.labels_in(image) <= labels]
 
     def offer(self, sample: Sample, labelled: Mapping[int, int]) -> None:
         """An image seen twice counts once."""

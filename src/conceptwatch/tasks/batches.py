@@ -36,6 +36,8 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
         found = {key: value for key, value in batch.items() if _is_data(value)}
         images = [key for key in found if str(key).lower() in _IMAGE_KEYS]
         targets = [key for key in found if str(key).lower() in _TARGET_KEYS]
+        if not images and len(found) == 2:
+            images = [key for key in found if key not in targets and _is_floats(found[key])]
         if len(images) == 1:
             image = batch[images[0]]
             if "pixel_mask" in batch:
@@ -54,6 +56,10 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
         "are with task=cw.Segmentation(batch=lambda batch: (images, masks)), or the same "
         "argument of cw.Detection."
     )
+
+
+def _is_floats(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point()
 
 
 def _is_data(value: Any) -> bool:

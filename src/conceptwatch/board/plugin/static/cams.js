@@ -1,4 +1,4 @@
-import { figure, hint, html, missing, notes, percent, table } from "./dom.js";
+import { decimal, figure, hint, html, missing, notes, table } from "./dom.js";
 
 export async function cams(source) {
   const [part, lines] = await Promise.all(["cams", "notes"].map((name) => source.part("cam", name)));
@@ -7,7 +7,7 @@ export async function cams(source) {
   return [
     hint("CAMIoU is a map's overlap with the objects (FG, higher is better) and with the ",
       "background (BG, lower is better)."),
-    table(["method", "FG", "BG"], figures.map(([name, { fg, bg }]) => [name, percent(fg, 1), percent(bg, 1)])),
+    table(["method", "FG", "BG"], figures.map(([name, { fg, bg }]) => [name, decimal(fg), decimal(bg)])),
     part.data.rows.map(({ title, tiles }) =>
       html("section", {}, html("h3", {}, title),
         html("div", { class: "tiles" }, tiles.map(([p, caption]) => figure(part.address(p), caption))))),

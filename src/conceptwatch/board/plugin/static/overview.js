@@ -18,15 +18,14 @@ function interval({ status, reliance, lower, upper }) {
 function trend(values, place, status) {
   const x = (i) => (values.length > 1 ? 4 + (82 * i) / (values.length - 1) : 45);
   const y = (value) => 23 - (20 * (clamp(value) - LOWEST)) / (1 - LOWEST);
-  const path = values.map((value, i) =>
-    value == null ? "" : `${values[i - 1] == null ? "M" : "L"}${x(i)} ${y(value)}h0`);
+  const points = values.flatMap((value, i) => (value == null ? [] : [`${x(i)} ${y(value)}h0`]));
   const known = values.filter((value) => value != null);
   const label = `from ${percent(known[0])} to ${percent(known.at(-1))}`;
   return svg(
     "svg",
     { class: `mark ${status}`, width: 90, height: 26, role: "img", "aria-label": label },
     svg("line", { class: "grid", x1: 4, x2: 86, y1: y(0), y2: y(0) }),
-    svg("path", { d: path.join("") }),
+    svg("path", { d: `M${points.join("L")}` }),
     values[place] != null && svg("circle", { cx: x(place), cy: y(values[place]), r: 2.5 }),
   );
 }
@@ -61,7 +60,7 @@ export async function overview(source, { open, leader }) {
     html("button", { class: kind, "data-key": `${kind}/${verdict.label}`, onclick: () => open(verdict.label) }, text);
   const row = (verdict) => {
     const { status, reliance, lower, upper } = verdict;
-    const bounds = ` ${lower > -1 && lower != null ? percent(lower) : "…"} to ${percent(upper)}`;
+    const bounds = ` ${lower > -1 && lower != null ? percent(lower) : "under -100%"} to ${percent(upper)}`;
     return [
       link(verdict, verdict.name, "link"),
       badge(status),
