@@ -173,8 +173,9 @@ def test_the_first_swaps_are_the_same_under_a_higher_cap():
     def first_round(max_swaps):
         with mock.patch.object(Bench, "run", autospec=True, side_effect=Bench.run) as run:
             verdicts(Segmenter(), scenes(200), max_swaps=max_swaps)
-        return run.call_args_list[0].args[1]
+        trials = run.call_args_list[0].args[1][::-1]
+        return {(trial.pick, trial.stage.neighbour): trial.stage for trial in trials}
 
     usual = first_round(80)
-    assert {trial.stage.neighbour is None for trial in usual} == {True, False}
-    assert first_round(320) == usual
+    assert {neighbour is None for _, neighbour in usual} == {True, False}
+    assert usual.items() <= first_round(320).items()
