@@ -19,6 +19,7 @@ function trend(values, place, status) {
   const x = (i) => (values.length > 1 ? 4 + (82 * i) / (values.length - 1) : 45);
   const y = (value) => 23 - (20 * (clamp(value) - LOWEST)) / (1 - LOWEST);
   const points = values.flatMap((value, i) => (value == null ? [] : [`${x(i)} ${y(value)}h0`]));
+  const latest = values.findLastIndex((value, i) => value != null && i <= place);
   const known = values.filter((value) => value != null);
   const label = `from ${percent(known[0])} to ${percent(known.at(-1))}`;
   return svg(
@@ -26,7 +27,7 @@ function trend(values, place, status) {
     { class: `mark ${status}`, width: 90, height: 26, role: "img", "aria-label": label },
     svg("line", { class: "grid", x1: 4, x2: 86, y1: y(0), y2: y(0) }),
     svg("path", { d: `M${points.join("L")}` }),
-    values[place] != null && svg("circle", { cx: x(place), cy: y(values[place]), r: 2.5 }),
+    latest >= 0 && svg("circle", { cx: x(latest), cy: y(values[latest]), r: 2.5 }),
   );
 }
 
