@@ -116,7 +116,9 @@ def test_a_resumed_run_continues_the_same_turns(tmp_path, monkeypatch, every, do
 
 def test_the_end_of_a_run_names_the_classes_that_had_no_turn(capsys):
     crowd.fit(crowd.monitor(concepts=False), epochs=2)
-    assert re.search(r"not tested on the final weights, and .*11 never", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.search(r"not tested on the final weights, and .*11 never", printed)
+    assert printed.count("classes take turns") == 1
 
 
 def test_a_scheduler_may_follow_a_class_that_would_wait():
