@@ -35,14 +35,14 @@ class Scaled(Step):
 
     def backward(self, relevance: Tensor) -> list[Tensor]:
         pairs = zip(self._factors, self.source_shapes, strict=True)
-        return [sum_lanes_to(_times(factor, relevance), shape) for factor, shape in pairs]
+        return [sum_lanes_to(times(factor, relevance), shape) for factor, shape in pairs]
 
     def push(self, shares: list[Tensor]) -> Tensor:
         pairs = zip(self._factors, shares, strict=True)
-        return reduce(torch.add, (_times(f, broadcast_lanes(s, self._shape)) for f, s in pairs))
+        return reduce(torch.add, (times(f, broadcast_lanes(s, self._shape)) for f, s in pairs))
 
 
-def _times(factor: Tensor | float, lanes: Tensor) -> Tensor:
+def times(factor: Tensor | float, lanes: Tensor) -> Tensor:
     return lanes if not isinstance(factor, Tensor) and factor == 1 else factor * lanes
 
 

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
 from ..recipe import Recipe, Rule
 from ..tape import BATCH_NORMS, Node, value_of, varies
-from .elementwise import Scaled
+from .elementwise import Scaled, times
 from .maps import Broadcast, LinearMap, Operation, channels_last
 from .proportional import Proportional, Split, Term, split
 from .registry import rule_for
@@ -152,9 +152,9 @@ def _shares(
     rule: Rule,
 ) -> list[Tensor]:
     terms = [
-        Term(operand * weight, Broadcast(operand.shape, result.shape))
+        Term(times(weight, operand), Broadcast(operand.shape, result.shape))
         for operand, weight in zip(operands, weights, strict=True)
     ]
     splits = mixture(terms, bias, result, rule)
-    shares = (sum(each.terms[i].values * each.gain for each in splits) for i in range(len(terms)))
-    return [channels_last(share) for share in shares if isinstance(share, Tensor)]
+    parts = ([each.terms[i].values * each.gain for each in splits] for i in range(len(terms)))
+    return [channels_last(reduce(Tensor.add_, own)) for own in parts]
