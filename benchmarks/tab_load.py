@@ -24,17 +24,9 @@ from conceptwatch.board.record import Moment
 
 from .browser import chromium, concepts_tab, tensorboard
 from .timing import machine
-from .watching import OneEpoch, Watched
+from .watching import Idle, OneEpoch
 
 CLASSES, EPOCHS, SIDE = 80, 100, 32
-
-
-class Idle(Watched):
-    def training_step(self, batch):
-        return None
-
-    def configure_optimizers(self):
-        return None
 
 
 def colour_world(images: int):

@@ -21,7 +21,7 @@ from examples.camvid import CamVid, Segmenter, read_class_names
 
 from .camvid_models import trained
 from .timing import machine, medians
-from .watching import Watched
+from .watching import Idle
 
 MONITORS = ("context_bias", "faithfulness", "cam")
 STRIPS = 8
@@ -40,16 +40,6 @@ class Clock(lightning.Callback):
         costs = {k[5:]: float(v) for k, v in trainer.callback_metrics.items() if k[:5] == "cost/"}
         self.epochs.append(costs | {"epoch": time.perf_counter() - self.started})
         print("  " + ", ".join(f"{k} {v:.0f}" for k, v in self.epochs[-1].items()), flush=True)
-
-
-class Idle(Watched):
-    """Its training does nothing, but earns the monitors the same budget."""
-
-    def training_step(self, batch):
-        pass
-
-    def configure_optimizers(self):
-        pass
 
 
 class Strips(torch.nn.Module):

@@ -12,6 +12,16 @@ class Watched(lightning.LightningModule):
         pass
 
 
+class Idle(Watched):
+    """Its training does nothing, but earns the monitors the same budget."""
+
+    def training_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        pass
+
+
 class OneEpoch(lightning.Callback):
     """Stops a longer run. Its last epoch would draw every class, and allow more swaps."""
 

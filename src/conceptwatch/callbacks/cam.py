@@ -21,7 +21,7 @@ from ..relevance.study import Outcome, Study
 from ..tasks import Sample, Task
 from ..tasks.names import ClassNames
 from .console import counter
-from .monitor import Monitor, require_counts
+from .monitor import Monitor, require_counts_if_given
 
 _MOST_IMAGES = 4
 # For the budget: an image's passes without masks, and how many rounds of masks a method runs.
@@ -77,7 +77,7 @@ class CAMMonitor(Monitor):
         budget: float | None = 0.08,
     ) -> None:
         super().__init__(class_names, model, task, layers, every_n_epochs, budget)
-        require_counts(images=images)
+        require_counts_if_given(images=images)
         check_threshold(threshold)
         check_label(label)
         self._methods = None if methods is None else read_methods(methods)

@@ -20,7 +20,7 @@ from ..relevance.summary import ClassConcepts
 from ..tasks import Sample, Task
 from ..tasks.names import ClassNames
 from .concept_log import MOST_OBJECTS, ConceptLog
-from .monitor import Monitor, is_final, require_counts
+from .monitor import Monitor, is_final, require_counts, require_counts_if_given
 from .outlet import moment_of
 from .swap_log import SwapLog
 from .team import MEMORY_GB
@@ -107,10 +107,9 @@ class ContextBiasMonitor(Monitor):
         budget: float | None = 0.25,
     ) -> None:
         super().__init__(class_names, model, task, layers, every_n_epochs, budget)
-        require_counts(
-            objects_per_class=objects_per_class,
-            top_concepts=top_concepts or 0,
-            pictured_classes=pictured_classes,
+        require_counts(top_concepts=top_concepts)
+        require_counts_if_given(
+            objects_per_class=objects_per_class, pictured_classes=pictured_classes
         )
         if not swaps and (not concepts or on_alert or fail_on_alert):
             raise SetupError(

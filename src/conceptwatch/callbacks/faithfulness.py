@@ -19,7 +19,7 @@ from ..relevance.recipe import Rule
 from ..relevance.study import Job, Outcome, Study
 from ..tasks import Sample, Task
 from ..tasks.names import ClassNames
-from .monitor import Monitor, require_counts
+from .monitor import Monitor, require_counts_if_given
 
 _FEWEST_FLIPPED, _MOST_FLIPPED, _MOST_A_CLASS = 4, 12, 10
 # For the budget: the curves' share of it, how many an object has in a layer, and their length.
@@ -71,7 +71,7 @@ class FaithfulnessMonitor(Monitor):
         budget: float | None = 0.15,
     ) -> None:
         super().__init__(class_names, model, task, layers, every_n_epochs, budget)
-        require_counts(objects=objects, objects_per_class=objects_per_class)
+        require_counts_if_given(objects=objects, objects_per_class=objects_per_class)
         if steps != "auto":
             check_steps(steps)
         self._ranking, self._method = rule, method_for(rule)

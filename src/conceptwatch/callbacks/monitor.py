@@ -18,7 +18,7 @@ from ..relevance.study import Job, Outcome, Study
 from ..tasks import Sample, Task
 from ..tasks.infer import check_task
 from ..tasks.names import ClassNames, read_class_names
-from .allowance import Allowance, count_pixels
+from .allowance import Allowance
 from .network import own_layers, refuse_sharding
 from .outlet import Outlet, say
 from .team import Team
@@ -50,7 +50,7 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
         budget: float | None,
     ) -> None:
         check_task(task)
-        require_counts(every_n_epochs=every_n_epochs or 0)
+        require_counts(every_n_epochs=every_n_epochs)
         self._every_n_epochs = every_n_epochs
         if model is not None and not isinstance(model, str):
             raise SetupError('model= takes the name of a submodule, such as model="net".')
@@ -141,8 +141,10 @@ class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ign
         self._own_layers(pl_module)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        self._allowance.trained += count_pixels(batch)
-        if self._leads and not trainer.num_sanity_val_steps and trainer.enable_validation:
+        if not self._leads:
+            return
+        self._team.count(batch)
+        if not trainer.num_sanity_val_steps and trainer.enable_validation:
             self._team.check_on_training_batch(pl_module, batch)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -181,7 +183,11 @@ def is_final(trainer: Any) -> bool:
     return is_last_epoch(trainer) and (trainer.state.fn != "fit" or trainer.is_last_batch)
 
 
-def require_counts(**counts: int | None) -> None:
+def require_counts_if_given(**counts: int | None) -> None:
+    require_counts(**{name: count for name, count in counts.items() if count is not None})
+
+
+def require_counts(**counts: int) -> None:
     for name, count in counts.items():
-        if count is not None and (not isinstance(count, int) or count < 1):
+        if not isinstance(count, int) or count < 1:
             raise SetupError(f"{name} must be a whole number of at least 1, not {count!r}.")

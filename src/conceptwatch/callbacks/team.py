@@ -20,6 +20,7 @@ from ..tasks.bank import Bank
 from ..tasks.batches import split_batch
 from ..tasks.infer import infer_task
 from ..tasks.names import ClassNames
+from .allowance import count_pixels
 from .network import find_network
 from .outlet import say
 from .ranks import MeasurementError, gathered, merged, spread
@@ -61,6 +62,11 @@ class Team:
 
     def network(self, pl_module: Any) -> nn.Module:
         return find_network(pl_module, self._model)
+
+    def count(self, training_batch: Any) -> None:
+        pixels = count_pixels(training_batch)
+        for member in self.members:
+            member._allowance.trained += pixels
 
     def check_on_training_batch(self, pl_module: Any, batch: Any) -> None:
         try:

@@ -72,10 +72,6 @@ class Trace:
     def like(self) -> Tensor:
         return self.output.like
 
-    @property
-    def is_finite(self) -> bool:
-        return bool(self.output.tensor.isfinite().all())
-
     def relevance(self, match: Match) -> dict[str, Tensor]:
         """One object's concept relevance: one value a channel for each layer."""
         with isolated(self.like.device):
@@ -205,7 +201,7 @@ def traces(explainer: Explainer, samples: Sequence[Sample]) -> Iterator[tuple[in
     """Each sample's place and trace."""
     for position, sample in enumerate(samples):
         trace = explainer.trace(sample)
-        if not trace.is_finite:
+        if not trace.prediction.is_finite:
             raise SetupError(
                 f"The model's scores for image {position} are NaN or infinite. Check the image and "
                 "the weights."

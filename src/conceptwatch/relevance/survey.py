@@ -30,7 +30,7 @@ def matches_of(trace: Trace, picks: Sequence[Pick]) -> dict[Pick, Match]:
 
 def measure(trace: Trace, picks: Sequence[Pick]) -> list[Measured] | None:
     """None if the model's scores are not finite."""
-    if not trace.is_finite:
+    if not trace.prediction.is_finite:
         return None
     matches = matches_of(trace, picks)
     if not matches:
