@@ -207,12 +207,38 @@ def test_images_of_different_sizes_give_a_list_and_one_level_can_be_named():
     )
 
 
+@pytest.mark.parametrize("name", ["RetinaNet", "SSDlite, MobileNetV3", "Faster R-CNN"])
+def test_a_label_that_a_torchvision_detector_lacks_is_an_error(name):
+    case = zoo.build(name, (64, 64))
+    assert cw.cam.eigen_cam(case.model, case.images, label=zoo.CLASSES - 1).any()
+    with pytest.raises(cw.SetupError, match=f"has {zoo.CLASSES} outputs"):
+        cw.cam.crown_cam(case.model, case.images, label=zoo.CLASSES)
+
+
+@pytest.mark.parametrize("squashed", [False, True])
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(cw.cam.score_cam, ScoreCAM), (cw.cam.grad_cam, GradCAM)]
+)
+def test_logits_between_0_and_1_are_not_taken_for_probabilities(ours, theirs, squashed):
+    model, images = nn.Sequential(conv(3, 6), nn.ReLU(), conv(6, 1)), torch.randn(1, 3, 16, 24)
+    with torch.no_grad():
+        model[2].weight /= 1.1 * (model(images).max() - model(images).min())
+        model[2].bias -= model(images).median() if squashed else model(images).min() - 0.01
+    predicted = model(images)[0] > 0
+    model.append(nn.Sigmoid() if squashed else nn.Identity())
+    assert model(images).min() > 0 and model(images).max() < 1
+    with theirs(model, [model[1]]) as reference:
+        expected = reference(images, [lambda scores: scores[predicted].mean()])
+    assert_near(ours(model, images, "1"), torch.from_numpy(expected), 1e-3)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda x: cw.cam.crown_cam(Skips(), x), "needs a detector"),
         (lambda x: cw.cam.score_cam(Skips(), x, label=7), "has 3 outputs"),
         (lambda x: cw.cam.compute(Skips(), x, "grad_cam", label="boat"), "a class index"),
+        (lambda x: cw.cam.crown_cam(Tiny(), x, label=-1), "a class index"),
         (lambda x: cw.cam.score_cam(Skips(), x, channels=0), "at least 1"),
         (lambda x: cw.cam.score_cam(Skips(), x * torch.nan), "NaN or infinite"),
         (lambda x: cw.cam.compute(Skips(), x, ["best"]), "must be some of"),

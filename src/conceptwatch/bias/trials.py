@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from ..relevance.budget import Purse
-from ..relevance.explainer import record
-from ..relevance.outputs import gives_probabilities
+from ..relevance.explainer import records_probabilities
 from ..relevance.study import Study, by_image
 from ..tasks import Prediction, Sample, Target
 from ..tasks.bank import Bank, Pick
@@ -73,8 +72,7 @@ class Bench:
         self.probabilities = any(study.spread(self._gives_probabilities, first, "Preparing"))
 
     def _gives_probabilities(self, image: bytes) -> bool:
-        recording = record(self.study.subject, self.study.task, self.study.sample(image))
-        return gives_probabilities(recording.recorder.node_of(recording.output.scores))
+        return records_probabilities(self.study.subject, self.study.task, self.study.sample(image))
 
     def photo(self, image: bytes) -> Photo:
         sample = self.study.sample(image)

@@ -11,6 +11,7 @@ from ..relevance.explainer import record
 from ..relevance.forward import Subject
 from ..relevance.graph import Graph
 from ..relevance.layers import parse_layers
+from ..relevance.outputs import gives_probabilities
 from ..relevance.recipe import Rule
 from ..tasks import Sample, Task
 from .activations import Frame, unit_range
@@ -28,6 +29,7 @@ class Backward:
         self._subject = subject
         self._image = recording.recorder.image
         self._output = recording.recorder.node_of(recording.output.scores)
+        self._probabilities = gives_probabilities(self._output)
         self._levels = {
             node.index: node.tensor[0]
             for request in requests
@@ -43,9 +45,12 @@ class Backward:
     def _zplus(self) -> Graph:
         return Graph(self._output, self._image, self._subject.recipe(Rule("zplus")))
 
+    def _start(self, label: int | None) -> Tensor:
+        return self._task.claims(self._prediction, label, self._probabilities)[None]
+
     def grad_cam(self, label: int | None, frame: Frame) -> Tensor:
         """Each level's maps weighted by their mean gradient, and the levels added."""
-        start = self._task.claims(self._prediction, label)[None]
+        start = self._start(label)
         total = start.new_zeros(self._size)
         for node, gradient in self._gradient.backward({self._output.index: start}, self._levels):
             weighted = gradient[0, 0].mean((1, 2), keepdim=True) * self._levels[node]
@@ -54,7 +59,7 @@ class Backward:
 
     def heatmap(self, label: int | None) -> Tensor:
         """The whole L-CRP explanation under z⁺."""
-        start = self._task.claims(self._prediction, label)[None]
+        start = self._start(label)
         if self._prediction.holds_probabilities:
             start = start * self._prediction.scores
         for _, relevance in self._zplus.backward({self._output.index: start}, [self._image.index]):

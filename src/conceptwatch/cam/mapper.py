@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Literal, get_args
+from operator import index
+from typing import Literal, SupportsIndex, get_args
 
 import torch
 from torch import Tensor
@@ -14,10 +15,11 @@ from torchvision.transforms.v2.functional import InterpolationMode, affine
 
 from ..errors import SetupError
 from ..relevance.batching import Batches
-from ..relevance.explainer import Explainer, Method
+from ..relevance.explainer import Explainer, Method, records_probabilities
 from ..relevance.forward import Subject, full_precision
 from ..relevance.isolation import isolated
 from ..relevance.layers import parse_layers
+from ..relevance.outputs import in_unit_range
 from ..tasks import Prediction, Sample, Task
 from .activations import Activations, Frame, capture, find_frame, find_pyramid, unit_range
 from .backward import Backward
@@ -63,7 +65,7 @@ def read_methods(methods: str | Sequence[str]) -> list[str]:
 
 
 def check_label(label: object) -> None:
-    if label is not None and not hasattr(label, "__index__"):
+    if label is not None and not (isinstance(label, SupportsIndex) and index(label) >= 0):
         raise SetupError(f"label must be a class index, such as 1, not {label!r}.")
 
 
@@ -179,7 +181,7 @@ class Mapper:
             methods = methods - {"crown_cam"}
         chosen = self._chosen(activations, methods)
         numbers = sorted(set().union(*chosen.values()))
-        supports = [task.support(original, label) for label in labels if "score_cam" in methods]
+        supports = self._supports(sample, original, labels) if "score_cam" in methods else []
         answers = self._masked_passes(sample, activations, numbers)
         for number, (activation, masked) in zip(numbers, answers, strict=True):
             for place, label in enumerate(labels):
@@ -197,6 +199,14 @@ class Mapper:
                     if local.any():
                         sums["crown_cam"][place].add(local, activation)
         return {method: [total.cam() for total in own] for method, own in sums.items()}
+
+    def _supports(
+        self, sample: Sample, original: Prediction, labels: Labels
+    ) -> list[Callable[[Prediction], Tensor]]:
+        probabilities = original.holds_probabilities
+        if not probabilities and in_unit_range(original.scores):
+            probabilities = records_probabilities(self._subject, self._task, sample)
+        return [self._task.support(original, label, probabilities) for label in labels]
 
     def _masked_passes(
         self, sample: Sample, activations: Activations, numbers: Sequence[int]

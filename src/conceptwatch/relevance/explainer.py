@@ -108,6 +108,12 @@ def record(
         )
 
 
+def records_probabilities(subject: Subject, task: Task, sample: Sample) -> bool:
+    """Whether the model's scores are probabilities, by the operations that make them."""
+    recording = record(subject, task, sample)
+    return gives_probabilities(recording.recorder.node_of(recording.output.scores))
+
+
 class Explainer:
     """For one state of the model: it keeps prepared weights, so make a new one after training.
 

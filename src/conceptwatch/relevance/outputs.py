@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from .rules.elementwise import SQUASHING
 from .rules.products import is_probability
 from .tape import WEIGHTED, Node, ancestry
@@ -17,12 +19,16 @@ def after_last_weights(output: Node) -> set[Node]:
     return set(path) - inside
 
 
+def in_unit_range(scores: Tensor) -> bool:
+    return bool(scores.numel() and (scores.min() >= 0) & (scores.max() <= 1 + 1e-5))
+
+
 def gives_probabilities(output: Node) -> bool:
     """Whether the class scores are probabilities, also ones averaged over several passes."""
     if is_probability(output):
         return True
     scores = output.tensor
-    if not scores.numel() or scores.min() < 0 or scores.max() > 1 + 1e-5:
+    if not in_unit_range(scores):
         return False
     # An untrained model's logits can lie in that range too.
     is_squashed = any(node.operation in SQUASHING | {"exp"} for node in after_last_weights(output))

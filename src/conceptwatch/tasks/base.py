@@ -200,11 +200,13 @@ class Task(ABC):
         """Whether the model gets ``target`` right, by more than chance."""
 
     @abstractmethod
-    def claims(self, prediction: Prediction, label: int | None) -> Tensor:
+    def claims(self, prediction: Prediction, label: int | None, probabilities: bool) -> Tensor:
         """Like the scores: 1 where the model predicts ``label``, or any class if that is None."""
 
     @abstractmethod
-    def support(self, original: Prediction, label: int | None) -> Callable[[Prediction], Tensor]:
+    def support(
+        self, original: Prediction, label: int | None, probabilities: bool
+    ) -> Callable[[Prediction], Tensor]:
         """Score-CAM's score: how much of ``original`` the prediction for a changed image keeps."""
 
     @abstractmethod

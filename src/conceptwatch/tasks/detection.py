@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 import torch
@@ -15,7 +15,7 @@ from ..functional.regions import box_region
 from .base import Match, Prediction, Sample, Target, Task
 from .batches import unpack_images
 from .boxes import BoxFormat, frame_of, per_image, read_boxes
-from .detections import Detections, read_detections
+from .detections import Detections, read_detections, torchvision_classes
 
 _CONFIDENT = 0.25
 
@@ -82,7 +82,10 @@ class Detection(Task):
 
     def read(self, output: Any, model: nn.Module, sample: Sample) -> Prediction:
         plain = frame_of({}, sample.size, sample.pixel_mask)
-        return read_detections(output, model, getattr(sample, "frame", plain))
+        found = read_detections(output, model, getattr(sample, "frame", plain))
+        if found.num_classes is None and self.forward is None and self.output is None:
+            return replace(found, num_classes=torchvision_classes(model))
+        return found
 
     def labelled(self, sample: Sample, num_classes: int | None) -> dict[int, int]:
         assert isinstance(sample, BoxedSample)
@@ -121,11 +124,13 @@ class Detection(Task):
             scores[kept], prediction.num_classes, labels[kept], corners[kept].to(scores)
         )
 
-    def claims(self, prediction: Prediction, label: int | None) -> Tensor:
+    def claims(self, prediction: Prediction, label: int | None, probabilities: bool) -> Tensor:
         assert isinstance(prediction, Detections)
         return torch.zeros_like(prediction.scores).index_fill(0, self._kept(prediction, label), 1)
 
-    def support(self, original: Prediction, label: int | None) -> Callable[[Prediction], Tensor]:
+    def support(
+        self, original: Prediction, label: int | None, probabilities: bool
+    ) -> Callable[[Prediction], Tensor]:
         """The mean, over the original boxes, of overlap plus score; 0 for one that is lost."""
         before = self.boxes(original, label)
 

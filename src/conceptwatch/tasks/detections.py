@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +14,13 @@ from torchvision.ops import box_convert
 from ..errors import SetupError
 from .base import Prediction
 from .batches import describe
+
+# In RetinaNet and FCOS, in SSD, and in the R-CNNs.
+_CLASS_COUNTS = (
+    "head.classification_head.num_classes",
+    "head.classification_head.num_columns",
+    "roi_heads.box_predictor.cls_score.out_features",
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,16 @@ def read_detections(output: Any, model: nn.Module, frame: tuple[int, int]) -> De
         "Convert it with task=cw.Detection(output=...) to a dict with 'boxes' (xyxy, pixels), "
         "'scores' and 'labels', using PyTorch operations."
     )
+
+
+def torchvision_classes(model: nn.Module) -> int | None:
+    """How many labels one of torchvision's own detectors has. A wrapper might renumber them."""
+    if not type(model).__module__.startswith("torchvision."):
+        return None
+    for path in _CLASS_COUNTS:
+        with suppress(AttributeError):
+            return int(attrgetter(path)(model))
+    return None
 
 
 def _is_yolo_grid(grid: Tensor) -> bool:

@@ -138,21 +138,22 @@ class Segmentation(Task):
         # Cohen's kappa: the Dice score for a small object, and 0 for a model that says one thing.
         return bool(1 - wrong / (said + true - 2 * said * true) >= _AGREEMENT)
 
-    def claims(self, prediction: Prediction, label: int | None) -> Tensor:
+    def claims(self, prediction: Prediction, label: int | None, probabilities: bool) -> Tensor:
         scores = prediction.scores
         channels = torch.arange(len(scores), device=scores.device)[:, None, None]
         if len(scores) == 1 or self.multilabel:
-            is_probability = scores.min() >= 0 and scores.max() <= 1
-            said = scores > (0.5 if is_probability else 0.0)
+            said = scores > (0.5 if probabilities else 0.0)
         else:
             said = prediction.winners == channels
         return (said if label is None or len(scores) == 1 else said & (channels == label)).to(
             scores
         )
 
-    def support(self, original: Prediction, label: int | None) -> Callable[[Prediction], Tensor]:
+    def support(
+        self, original: Prediction, label: int | None, probabilities: bool
+    ) -> Callable[[Prediction], Tensor]:
         """The mean logit over the pixels that were predicted."""
-        said = self.claims(original, label).nonzero(as_tuple=True)
+        said = self.claims(original, label, probabilities).nonzero(as_tuple=True)
         return lambda changed: changed.scores[said].sum() / max(1, len(said[0]))
 
     def map_labels(self, targets: Collection[Target]) -> list[int | None]:
