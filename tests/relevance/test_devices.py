@@ -193,6 +193,15 @@ def test_a_record_frees_what_lies_between_a_convolution_and_its_activation():
     torch.testing.assert_close(norm.tensor, model[2][:2](model[:2](sample.image[None])))
 
 
+def test_a_decoders_joined_and_enlarged_maps_are_not_kept():
+    model, memory = Skips(), []
+    model.up.register_forward_pre_hook(
+        lambda module, args: memory.append(weakref.ref(args[0].untyped_storage()))
+    )
+    result = cw.explain(model, *stripes(1), "deep")
+    assert result.heatmap(0).any() and [each() for each in memory] == [None]
+
+
 @pytest.mark.parametrize("rule", ["zplus", "epsilon", "gradient"])
 def test_the_freed_values_are_not_needed(rule, monkeypatch):
     given = Skips(), *stripes(1)

@@ -159,7 +159,7 @@ class Explainer:
                 self._names = [*find_layers(requests, recording.calls, modules, graph.reachable())]
             found = find_layers(requests, recording.calls, modules, graph.shapes)
             layers = {name: found[name] for name in self._names}
-            scores = node.tensor.clone()
+            scores = node.tensor
             attribution: Attribution = Propagation(graph, layers, scores)
             if self._copy is not None:
                 from .composite import CompositeAttribution

@@ -4,39 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from .rules.maps import Convolution, channels_last
 from .rules.mixing import batch_norm_terms
-from .tape import LAYER, Node, value_of, varies
+from .rules.parts import parts_of
+from .rules.weighted import read_layer
+from .tape import LAYER, Node
 
 
 @dataclass(frozen=True)
 class FusedConvolution:
-    """It computes ``last`` from ``sources``, in place of all the ``nodes``.
+    """It computes ``last`` from ``sources``, each of which has one of the ``maps``.
 
     ``rest`` is what the unchanged part of a concatenated input adds, such as a UNet's skip.
     """
 
-    nodes: Sequence[Node]
+    last: Node
     sources: Sequence[Node]
-    weight: Tensor
+    maps: Sequence[Convolution]
     bias: Tensor
     rest: Tensor | None
-    geometry: tuple[object, ...]
-
-    @property
-    def last(self) -> Node:
-        return self.nodes[-1]
 
     def __call__(self, changed: Mapping[Node, Tensor]) -> Tensor:
         count = max(map(len, changed.values()))
-        pieces = [changed[s].expand(count, *s.shape).flatten(0, 1) for s in self.sources]
-        images = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
-        images = images.contiguous(memory_format=torch.channels_last)
-        lanes = torch.convolution(images, self.weight, self.bias, *self.geometry)  # type: ignore[arg-type]
-        lanes = lanes.unflatten(0, (count, -1))
+        inputs = (channels_last(changed[s].expand(count, *s.shape)) for s in self.sources)
+        lanes = self.maps[0].apply(next(inputs), self.bias)
+        for linear, further in zip(self.maps[1:], inputs, strict=True):
+            lanes += linear.apply(further)
         if self.rest is not None:
             lanes += self.rest
         return lanes.relu_() if self.last.operation == "relu" else lanes
@@ -48,38 +46,28 @@ def fused(
     changed: Collection[Node],
     ends: Collection[int],
 ) -> FusedConvolution | None:
-    """None unless ``node`` is a plain 2-D convolution. Nothing is fused past a node in ``ends``."""
-    given = node.arguments
-    if node.operation != "convolution" or len(node.shape) != 4 or given["transposed"]:
+    """None unless ``node`` is a 2-D convolution. Nothing is fused past a node in ``ends``."""
+    layer = read_layer(node) if len(node.shape) == 4 and not node.conditions else None
+    if layer is None or not isinstance(layer.map, Convolution):
         return None
-    if node.inputs != (node.first,) or varies(given["weight"]) or node.conditions:
-        return None
-    weight, nodes = given["weight"].tensor, [node]
-    bias = weight.new_zeros(len(weight)) if given["bias"] is None else value_of(given["bias"])
-    scale = torch.ones_like(bias)
-    while nodes[-1].index not in ends and nodes[-1].operation != "relu":
-        if len(readers[nodes[-1]]) != 1:
-            break
-        [reader] = readers[nodes[-1]]
-        if reader.inputs == (nodes[-1],) and (terms := batch_norm_terms(reader)):
+    last, scale = node, node.like.new_ones(node.shape[1])
+    bias = torch.zeros_like(scale) if layer.bias is None else layer.bias.flatten()
+    while last.index not in ends and last.operation != "relu" and len(readers[last]) == 1:
+        [reader] = readers[last]
+        if reader.inputs == (last,) and (terms := batch_norm_terms(reader)):
             scale, bias = scale * terms[0], bias * terms[0] + terms[1]
         elif reader.operation not in (LAYER, "relu"):
             break
-        nodes.append(reader)
-    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    geometry, weight = tuple(given[name] for name in names), weight * scale[:, None, None, None]
-    source, sources, rest = node.first, [node.first], None
-    joins_channels = source.operation == "cat" and source.arguments.get("dim", 0) % 4 == 1
-    if joins_channels and given["groups"] == 1 and len(readers[source]) == 1:
-        moves = torch.cat([torch.full(p.shape[1:2], p in changed) for p in source.first])
-        if not moves.all():
-            still = source.tensor[:, ~moves]
-            rest = torch.convolution(still, weight[:, ~moves], None, *geometry)
-            rest = rest.contiguous(memory_format=torch.channels_last)
-            sources, weight = (
-                [piece for piece in source.first if piece in changed],
-                weight[:, moves],
-            )
-            nodes.insert(0, source)
-    weight = weight.contiguous(memory_format=torch.channels_last)
-    return FusedConvolution(nodes, sources, weight, bias, rest, geometry)
+        last = reader
+    sources, maps, still = [], [], []
+    for part in parts_of(layer.source, layer.map):
+        linear = part.with_kernel(part.kernel(part.map.scaled(scale)))
+        assert isinstance(linear, Convolution)
+        if part.source in changed:
+            sources.append(part.source)
+            maps.append(linear)
+        else:
+            still.append(linear.apply(channels_last(part.source.tensor[None])))
+    return FusedConvolution(
+        last, sources, maps, bias, reduce(Tensor.add_, still) if still else None
+    )

@@ -99,9 +99,11 @@ class Replay:
         for node in changed:
             if convolution := fused(node, readers, changed, starts):
                 plan[convolution.last] = (convolution.last, convolution.sources, convolution)
-                for inner in convolution.nodes[:-1]:
-                    del plan[inner]
-        return list(plan.values())
+        needed = {self.output}
+        for node, read, _ in reversed(plan.values()):
+            if node in needed:
+                needed.update(read)
+        return [step for node, step in plan.items() if node in needed]
 
     def on(self, image: Tensor) -> Node:
         """The record of ``output`` for another image. Its nodes keep their indices."""

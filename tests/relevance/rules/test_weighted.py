@@ -5,7 +5,15 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from tests.networks import Lambda, conv, norm
 
-from .probe import Probe, assert_rule, contributions, share_out, signed
+from .probe import (
+    Probe,
+    assert_push_is_transpose,
+    assert_rule,
+    by_formula,
+    contributions,
+    share_out,
+    signed,
+)
 
 RULES = ["zplus", "gamma", "epsilon", "gradient"]
 
@@ -53,6 +61,47 @@ LAYERS = {
 def test_a_layer_follows_the_formula(name, rule, rectified):
     x = signed(4, 5, 6)
     assert_rule(LAYERS[name]().double().eval(), rule, x.abs() if rectified else x)
+
+
+def enlarged(x, factor=2):
+    return nn.functional.interpolate(x, scale_factor=factor)
+
+
+COPIES = {
+    "doubled": enlarged,
+    "tripled": lambda x: enlarged(x, 3),
+    "nearly doubled": lambda x: enlarged(x, 2.1),
+    "joined": lambda x: torch.cat([x[:, 1:], x[:, :1].flip(2)], 1),
+    "joined with itself": lambda x: torch.cat([x[:, :2]] * 2, -3),
+    "joined with a constant": lambda x: torch.cat([x[:, 1:], x.new_zeros(1, 1, 4, 4)], 1),
+    "joined with nothing": lambda x: torch.cat([x, x[:, :0]], 1),
+    "side by side": lambda x: torch.cat([x, x], 3),
+    "a decoder's": lambda x: torch.cat([enlarged(x[:, :3, :2, 1:3]), x[:, 3:]], 1),
+}
+AFTER_COPIES = {
+    "with batch norm": lambda: nn.Sequential(conv(4, 3), norm(3)),
+    "pointwise": lambda: conv(4, 3, 1),
+    "uneven": lambda: nn.Conv2d(4, 3, (2, 3), padding=(1, 0)),
+    "wide margin": lambda: nn.Conv2d(4, 3, 1, padding=1),
+    **{name: LAYERS[name] for name in ("strided", "dilated", "grouped", "transposed")},
+}
+
+
+@pytest.mark.parametrize("rule", RULES[:3])
+@pytest.mark.parametrize("copies", COPIES)
+def test_a_layer_on_joined_or_enlarged_maps_follows_the_formula(copies, rule):
+    x = signed(4, 4, 4)
+    x[:, 3].abs_()
+    copy = COPIES[copies]
+    origins = contributions(copy, x)[2]
+    for build in AFTER_COPIES.values():
+        layer = build().double().eval()
+        probe = Probe(nn.Sequential(Lambda(copy), layer), x, rule)
+        relevance = torch.rand_like(probe.output)
+        on_copies = by_formula(rule, *contributions(layer, copy(x))[:2], relevance)
+        torch.testing.assert_close(probe.backward(relevance[None]).flatten(), on_copies @ origins)
+        if rule == "zplus":
+            assert_push_is_transpose(probe, x)
 
 
 @pytest.mark.parametrize("rule", ["zplus", "gamma", "epsilon"])

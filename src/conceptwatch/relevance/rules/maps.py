@@ -37,8 +37,8 @@ class Convolution:
     groups: int
     input_size: Sequence[int]
 
-    def apply(self, lanes: Tensor) -> Tensor:
-        images = torch.convolution(lanes.flatten(0, 1), self.weight, None, *self._geometry)
+    def apply(self, lanes: Tensor, bias: Tensor | None = None) -> Tensor:
+        images = torch.convolution(lanes.flatten(0, 1), self.weight, bias, *self._geometry)
         return images.unflatten(0, lanes.shape[:2])
 
     def transpose(self, lanes: Tensor) -> Tensor:
@@ -94,6 +94,9 @@ class MatrixProduct:
 
     def per_channel(self, vector: Tensor) -> Tensor:
         return vector
+
+
+WeightedMap = Convolution | MatrixProduct
 
 
 @dataclass(frozen=True)

@@ -18,41 +18,37 @@ from ..recipe import Recipe, Rule
 from ..tape import BATCH_NORMS, Node, value_of, varies
 from .elementwise import Scaled, times
 from .maps import Broadcast, LinearMap, Operation, channels_last
-from .proportional import Proportional, Split, Term, split
+from .proportional import Proportional, Split, Term, by_sign, split, total
 from .registry import rule_for
 from .step import Step
 
 
-def mixture(terms: Sequence[Term], bias: Tensor | None, result: Tensor, rule: Rule) -> list[Split]:
-    """The splits of ``result = Σ terms + bias``."""
+def mixture(terms: Sequence[Term], bias: Tensor | None, rule: Rule) -> list[Split]:
+    """The splits of ``Σ terms + bias``."""
     if rule.name == "epsilon":
         return [split(terms, bias, rule.epsilon)]
     every = [term.values for term in terms] + ([] if bias is None else [bias])
     if rule.name == "zplus" and all(values.amin() >= 0 for values in every):
         return [split(terms, bias)]
 
-    def favouring(sign: int, where: Tensor) -> Split:
+    def favouring(sign: int) -> tuple[list[Term], Tensor]:
         def count(values: Tensor) -> Tensor:
             agreeing = values.clamp(min=0) if sign > 0 else values.clamp(max=0)
             return agreeing if rule.name == "zplus" else values + rule.gamma * agreeing
 
-        return split(
-            [replace(term, values=count(term.values)) for term in terms],
-            None if bias is None else count(bias),
-            0.0 if rule.name == "zplus" else rule.epsilon,
-            where,
-        )
+        counted = [replace(term, values=count(term.values)) for term in terms]
+        return counted, total(counted, None if bias is None else count(bias))
 
-    return [favouring(1, result > 0), favouring(-1, result <= 0)]
+    return by_sign(*favouring(1), *favouring(-1), 0.0 if rule.name == "zplus" else rule.epsilon)
 
 
 def mix(node: Node, source: Node, linear: LinearMap, rule: Rule) -> Step:
-    values, result, raw = source.tensor, node.tensor, node.raw
+    values, raw = source.tensor, node.raw
 
     def splits() -> list[Split]:
         if raw:
             return [split([Term(torch.ones_like(values), linear)])]
-        return mixture([Term(channels_last(values[None])[0], linear)], None, result, rule)
+        return mixture([Term(channels_last(values[None])[0], linear)], None, rule)
 
     return Proportional([source], splits)
 
@@ -84,7 +80,6 @@ def _resample_bicubic(node: Node, recipe: Recipe) -> Step:
     assert node.signature is not None
     bilinear = getattr(torch.ops.aten, node.operation.replace("bicubic", "bilinear")).default
     node = replace(node, signature=replace(node.signature, function=bilinear))
-    node.hold(node.bind([node.first], recipe.copy_of)(node.first.tensor))
     return _resample(node, recipe)
 
 
@@ -141,20 +136,20 @@ def _summation(
         whole = [source for source in sources if source.shape == node.shape] or sources
         return Scaled(node, whole, lambda: [1 / len(whole)] * len(whole))
     operands = [source.tensor for source in sources]
-    return Scaled(node, sources, partial(_shares, operands, weights, bias, node.tensor, rule))
+    return Scaled(node, sources, partial(_shares, operands, weights, bias, node.shape, rule))
 
 
 def _shares(
     operands: Sequence[Tensor],
     weights: Sequence[Tensor | float],
     bias: Tensor | None,
-    result: Tensor,
+    shape: Sequence[int],
     rule: Rule,
 ) -> list[Tensor]:
     terms = [
-        Term(times(weight, operand), Broadcast(operand.shape, result.shape))
+        Term(times(weight, operand), Broadcast(operand.shape, shape))
         for operand, weight in zip(operands, weights, strict=True)
     ]
-    splits = mixture(terms, bias, result, rule)
+    splits = mixture(terms, bias, rule)
     parts = ([each.terms[i].values * each.gain for each in splits] for i in range(len(terms)))
     return [channels_last(reduce(Tensor.add_, own)) for own in parts]

@@ -40,14 +40,19 @@ def total(terms: Sequence[Term], bias: Tensor | None = None) -> Tensor:
     return summed if bias is None else summed + bias
 
 
-def split(
-    terms: Sequence[Term],
-    bias: Tensor | None = None,
-    epsilon: float = 0.0,
-    where: Tensor | None = None,
-) -> Split:
-    gain = inverse(total(terms, bias), epsilon)
-    return Split(terms, gain if where is None else gain * where)
+def split(terms: Sequence[Term], bias: Tensor | None = None, epsilon: float = 0.0) -> Split:
+    return Split(terms, inverse(total(terms, bias), epsilon))
+
+
+def by_sign(
+    upward: Sequence[Term], up: Tensor, downward: Sequence[Term], down: Tensor, epsilon: float
+) -> list[Split]:
+    """One split for positive results and one for the rest. ``up + down`` has the result's sign."""
+    is_positive = up + down > 0
+    return [
+        Split(upward, inverse(up, epsilon).mul_(is_positive)),
+        Split(downward, inverse(down, epsilon).mul_(~is_positive)),
+    ]
 
 
 class Proportional(Step):

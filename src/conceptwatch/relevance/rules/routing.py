@@ -138,6 +138,7 @@ class _MaxPool(Step):
         assert node.indices is not None
         self._size = node.shape[-2:]
         self._winners = _pixels_by_channel(node.indices.tensor[None]).contiguous()
+        node.indices.hold(self._winners.mT.unflatten(-1, self._size)[0])
 
     def backward(self, relevance: Tensor) -> list[Tensor]:
         height, width = self.source_shapes[0][-2:]

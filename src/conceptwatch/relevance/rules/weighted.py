@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,11 +11,10 @@ from torch import Tensor
 
 from ..recipe import Recipe
 from ..tape import MATRIX_PRODUCTS, WEIGHTED, Node, value_of, varies
-from .maps import Convolution, MatrixProduct, channels_last
-from .proportional import Proportional, Split, Term, split, total
-from .step import Step, inverse
-
-WeightedMap = Convolution | MatrixProduct
+from .maps import Convolution, MatrixProduct, WeightedMap, channels_last
+from .parts import parts_of
+from .proportional import Proportional, Split, Term, by_sign, split, total
+from .step import Step
 
 
 @dataclass(frozen=True)
@@ -76,79 +75,84 @@ def read_layer(node: Node) -> WeightedLayer | None:
 
 def weighted_step(layer: WeightedLayer, recipe: Recipe) -> Step:
     """The step for ``layer``. Weights are copied now, so that later training cannot alter it."""
-    # The record takes this layout too, so that it and all steps share one copy.
-    rule, values = recipe.rule, channels_last(layer.source.tensor[None])[0]
-    layer.source.hold(values)
+    rule, parts = recipe.rule, parts_of(layer.source, layer.map)
+    for part in parts:
+        # The record takes this layout too, so that it and all steps share one copy.
+        part.source.hold(channels_last(part.source.tensor[None])[0])
 
-    def variant(purpose: str, modify: Callable[[Tensor], Tensor]) -> WeightedMap:
-        weight = recipe.prepared(
-            (purpose, isinstance(layer.map, Convolution) and layer.map.transposed),
-            layer.map.weight,
+    def term(place: int, purpose: str, modify: Callable[[Tensor], Tensor]) -> Term:
+        part = parts[place]
+        kernel = recipe.prepared(
+            (purpose, isinstance(part.map, Convolution) and part.map.transposed, part.doubled),
+            part.map.weight,
             layer.scale,
-            lambda: modify(layer.map.scaled(layer.scale)),
+            lambda: part.kernel(modify(part.map.scaled(layer.scale))),
         )
-        return layer.map.with_weight(weight)
+        return Term(part.source.tensor, part.with_kernel(kernel), place)
+
+    def terms(purpose: str, modify: Callable[[Tensor], Tensor]) -> list[Term]:
+        return [term(place, purpose, modify) for place in range(len(parts))]
 
     if layer.source.raw:
-        splits = partial(flat, values, variant("ones", torch.ones_like))
+        splits = partial(flat, term(0, "ones", torch.ones_like))
     elif rule.name == "zplus":
-        positive = variant("positive", Tensor.relu_)
-        signed = _has_negatives(layer.source)
-        negative = variant("negative", lambda weight: weight.clamp_(max=0)) if signed else None
-        splits = partial(z_plus, values, positive, negative, layer.bias)
+        negative = [
+            term(place, "negative", lambda weight: weight.clamp_(max=0))
+            for place, part in enumerate(parts)
+            if _has_negatives(part.source)
+        ]
+        splits = partial(z_plus, terms("positive", Tensor.relu_), negative, layer.bias)
     elif rule.name == "gamma":
-        raised = variant("raised", lambda weight: weight + rule.gamma * weight.clamp(min=0))
-        lowered = variant("lowered", lambda weight: weight + rule.gamma * weight.clamp(max=0))
-        splits = partial(gamma, values, raised, lowered, layer.bias, rule.gamma, rule.epsilon)
+        raised = terms("raised", lambda weight: weight + rule.gamma * weight.clamp(min=0))
+        lowered = terms("lowered", lambda weight: weight + rule.gamma * weight.clamp(max=0))
+        splits = partial(gamma, raised, lowered, layer.bias, rule.gamma, rule.epsilon)
     else:
-        plain = variant("plain", lambda weight: weight)
-        splits = partial(epsilon, values, plain, layer.bias, rule.epsilon)
-    return Proportional([layer.source], splits)
+        splits = partial(epsilon, terms("plain", lambda weight: weight), layer.bias, rule.epsilon)
+    return Proportional([part.source for part in parts], splits)
 
 
-def epsilon(values: Tensor, plain: WeightedMap, bias: Tensor | None, small: float) -> list[Split]:
+def epsilon(plain: Sequence[Term], bias: Tensor | None, small: float) -> list[Split]:
     """Equation A.1."""
-    return [split([Term(values, plain)], bias, small)]
+    return [split(plain, bias, small)]
 
 
 def gamma(
-    values: Tensor,
-    raised: WeightedMap,
-    lowered: WeightedMap,
+    raised: Sequence[Term],
+    lowered: Sequence[Term],
     bias: Tensor | None,
     strength: float,
     small: float,
 ) -> list[Split]:
     """Equation A.3. ``raised`` has the weights w + γw⁺, ``lowered`` w + γw⁻."""
-    above, below = values.clamp(min=0), values.clamp(max=0)
-    upward, downward = [Term(above, raised)], [Term(above, lowered)]
-    if below.any():
-        upward.append(Term(below, lowered))
-        downward.append(Term(below, raised))
+    upward, downward = [], []
+    for high, low in zip(raised, lowered, strict=True):
+        above, below = high.values.clamp(min=0), high.values.clamp(max=0)
+        upward.append(replace(high, values=above))
+        downward.append(replace(low, values=above))
+        if below.any():
+            upward.append(replace(low, values=below))
+            downward.append(replace(high, values=below))
     up = total(upward, None if bias is None else bias + strength * bias.clamp(min=0))
     down = total(downward, None if bias is None else bias + strength * bias.clamp(max=0))
-    is_positive = up + down > 0  # their sum is (2 + γ)·z
-    return [
-        Split(upward, inverse(up, small) * is_positive),
-        Split(downward, inverse(down, small) * ~is_positive),
+    return by_sign(upward, up, downward, down, small)
+
+
+def z_plus(positive: Sequence[Term], negative: Sequence[Term], bias: Tensor | None) -> list[Split]:
+    """Equation A.4. A positive bias counts as a contribution and keeps its share.
+
+    ``positive`` has the weights w⁺ for each source, and ``negative`` w⁻ for those with such values.
+    """
+    signed = {term.source for term in negative}
+    terms = [
+        replace(t, values=t.values.clamp(min=0)) if t.source in signed else t for t in positive
     ]
-
-
-def z_plus(
-    values: Tensor, positive: WeightedMap, negative: WeightedMap | None, bias: Tensor | None
-) -> list[Split]:
-    """Equation A.4. A positive bias counts as a contribution and keeps its share."""
-    terms = (
-        [Term(values, positive)]
-        if negative is None
-        else [Term(values.clamp(min=0), positive), Term(values.clamp(max=0), negative)]
-    )
+    terms += [replace(term, values=term.values.clamp(max=0)) for term in negative]
     return [split(terms, None if bias is None else bias.clamp(min=0))]
 
 
-def flat(values: Tensor, ones: WeightedMap) -> list[Split]:
+def flat(ones: Term) -> list[Split]:
     """Equation A.5, for the first layer."""
-    return [split([Term(torch.ones_like(values), ones)])]
+    return [split([replace(ones, values=torch.ones_like(ones.values))])]
 
 
 def _has_negatives(node: Node) -> bool:
