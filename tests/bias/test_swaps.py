@@ -1,7 +1,8 @@
 import pytest
 import torch
+from torch.nn.functional import max_pool2d
 
-from conceptwatch.bias.pixels import covering_shift, healed, shifted, smoothly_filled
+from conceptwatch.bias.pixels import covering_shift, grown, healed, shifted, smoothly_filled
 from conceptwatch.bias.swaps import Photo, swap_background, swap_neighbour
 from conceptwatch.tasks import Target
 
@@ -86,3 +87,11 @@ def test_filling_and_shifting():
     assert torch.equal(filled[:, known], image[:, known]) and 0 < filled.min() < filled.max() < 1
     hole, wanted = (photo(0.0, (1, 1, *place, 6)).targets[0].region for place in ((2, 30), (20, 3)))
     assert torch.equal(shifted(wanted, *covering_shift(hole, wanted)), hole)
+
+
+@pytest.mark.parametrize("radius", range(1, 12))
+def test_growing_is_max_pooling(radius):
+    mask = torch.rand(37, 50) < 0.003
+    mask[0, -1] = True
+    pooled = max_pool2d(mask[None].float(), 2 * radius + 1, 1, radius)[0]
+    assert torch.equal(grown(mask, radius / 50), pooled.bool())

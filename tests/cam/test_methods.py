@@ -115,6 +115,16 @@ def test_methods_share_their_masked_images():
     assert all(cam.min() == 0 and cam.max() == 1 for cam in alone.values())
 
 
+@pytest.mark.parametrize(
+    ("width", "given", "most"), [(512, None, 4), (1024, None, 2), (4096, None, 1), (1024, 3, 3)]
+)
+def test_fewer_large_images_run_together(width, given, most):
+    model, sizes = nn.Sequential(nn.Conv2d(3, 4, 8, 8), conv(4, 2)), []
+    model.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
+    cw.cam.score_cam(model, torch.rand(1, 3, 512, width), "0", batch_size=given)
+    assert max(sizes) == most
+
+
 def test_eigen_cam_is_pytorch_grad_cams_up_to_the_sign():
     model, images = Skips(), torch.randn(1, 3, 16, 24)
     ours, distances = cw.cam.eigen_cam(model, images, "deep"), []

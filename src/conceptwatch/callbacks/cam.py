@@ -45,7 +45,7 @@ class CAMMonitor(Monitor):
             in ``fit`` as many as the budget pays for.
         channels: how many masked passes an image. None is the papers' number, which is hundreds.
         threshold: as in ``CAMIoU``.
-        batch_size: how many masked images run together.
+        batch_size: as in ``cw.cam.compute``.
         every_n_epochs: in ``fit``, measure only in every n-th epoch and in the last.
         budget: as for ``ContextBiasMonitor``.
 
@@ -72,7 +72,7 @@ class CAMMonitor(Monitor):
         images: int | None = None,
         channels: int | None = 32,
         threshold: float = 0.4,
-        batch_size: int = 4,
+        batch_size: int | None = None,
         every_n_epochs: int = 1,
         budget: float | None = 0.08,
     ) -> None:

@@ -29,7 +29,7 @@ def compute(
     label: int | None = None,
     channels: int | None = None,
     variance: float = 0.7,
-    batch_size: int = 4,
+    batch_size: int | None = None,
     task: Task | None = None,
 ) -> dict[str, Cams]:
     """Several methods at once, which then share their masked images.
@@ -45,7 +45,7 @@ def compute(
         channels: at most this many maps mask the image, taken evenly from the most distinct half
             (equation 1). By default that whole half for Crown-CAM, and all maps for Score-CAM.
         variance: the σ² of Crown-CAM's equation 4.
-        batch_size: how many masked images run together.
+        batch_size: how many masked images run together. By default 4, and fewer above 512×512.
         task: a ``Segmentation`` or ``Detection``. By default it follows from the output.
 
     Returns:

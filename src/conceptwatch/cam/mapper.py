@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,6 +36,7 @@ Labels = Sequence[int | None]
 
 # Degrees of rotation, and shares of the width and height to move by.
 _AUGMENTATIONS = ((15, 0, 0), (-15, 0, 0), (0, 0.1, 0), (0, -0.1, 0), (0, 0, 0.1), (0, 0, -0.1))
+_MOST_AT_ONCE, _PIXELS_AT_ONCE = 4, 4 * 512 * 512
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,10 @@ class Settings:
 
     channels: int | None = None
     variance: float = 0.7
-    batch_size: int = 4
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
-        counts = (self.batch_size, 1 if self.channels is None else self.channels)
+        counts = [count for count in (self.batch_size, self.channels) if count is not None]
         if (
             not all(isinstance(count, int) and count > 0 for count in counts)
             or not self.variance > 0
@@ -55,6 +57,9 @@ class Settings:
                 f"channels and batch_size must be whole numbers of at least 1, and variance more "
                 f"than 0, but they are {self.channels}, {self.batch_size} and {self.variance}."
             )
+
+    def images_at_once(self, size: tuple[int, int]) -> int:
+        return self.batch_size or max(1, min(_MOST_AT_ONCE, _PIXELS_AT_ONCE // math.prod(size)))
 
 
 def read_methods(methods: str | Sequence[str]) -> list[str]:
@@ -82,7 +87,7 @@ class Mapper:
     ) -> None:
         self._subject, self._task, self._settings = subject, task, settings
         self.layers, self._progress = layers, progress
-        self._batches = Batches(settings.batch_size)
+        self._batches = Batches(settings.batch_size or _MOST_AT_ONCE)
         self.passes = 0
 
     def maps(
@@ -217,7 +222,7 @@ class Mapper:
             images = (unit_range(maps[part])[:, None] * sample.image).to(sample.image.dtype)
             return self._task.predict_all(self._subject.model, images, sample)
 
-        for maps in activations.maps(numbers, self._settings.batch_size):
+        for maps in activations.maps(numbers, self._settings.images_at_once(sample.size)):
             parts = self._batches.map(partial(answers, maps), len(maps))
             yield from zip(maps, chain.from_iterable(parts), strict=True)
             self.passes += len(maps)

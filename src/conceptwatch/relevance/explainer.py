@@ -131,7 +131,7 @@ class Explainer:
         after_norms: bool = False,
         replays: bool = False,
     ) -> None:
-        self._after_norms, self._replays = after_norms, replays
+        self._after_norms, self.replays = after_norms, replays
         self.subject, self.task, self.method = subject, task, method
         self.layers = layers
         self._names: list[str] | None = None
@@ -168,11 +168,10 @@ class Explainer:
                     graph, layers, scores, self._copy, self.task, sample
                 )
             matches = self.task.match(prediction, sample, gives_probabilities(node))
-            estimator, output = (
-                self._estimator(attribution, node),
-                node if self._replays else Node(scores),
+            output = node if self.replays else Node(scores)
+            return Trace(
+                matches, prediction, output, attribution, self._estimator(attribution, node)
             )
-            return Trace(matches, prediction, output, attribution, estimator)
 
     def along(self, trace: Trace, output: Node) -> Trace:
         """The objects of ``trace`` under this explainer's rule, on its record or a replay of it."""

@@ -22,7 +22,7 @@ from .tape import IMAGE, LAYER, VIEW, WRITE, Node, ancestry, varies
 
 _SAME_UNDER_ALL_RULES = frozenset({VIEW, WRITE, LAYER, "cat", "clone", "_to_copy", "copy"})
 # Lanes times the largest tensor stays under this many elements, which bounds the working memory.
-_LANE_ELEMENTS = 2**23
+_LANE_ELEMENTS = 2**22
 
 
 class Graph:

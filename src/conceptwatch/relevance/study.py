@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -64,29 +65,37 @@ class Outcome:
     fault: str | None = None
     seconds: float = 0.0
 
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - started
+
 
 def run_jobs(study: Study, jobs: Sequence[Job], description: str) -> list[Outcome]:
     """Records each image once, however many jobs want it. A job's fault spares the others."""
     wanted = [by_image(job.picks) for job in jobs]
 
     def work(image: bytes) -> dict[int, Outcome]:
-        sample, outcomes, recording = study.sample(image), {}, None
-        numbers = [number for number, picks in enumerate(wanted) if image in picks]
+        sample, recording = study.sample(image), None
+        outcomes = {number: Outcome() for number, picks in enumerate(wanted) if image in picks}
+        # Those that replay go first, so that the last job can let go of the record.
+        numbers = sorted(outcomes, key=lambda number: not jobs[number].explainer.replays)
         for number in numbers:
-            job, outcome, started = jobs[number], Outcome(), time.perf_counter()
+            job, outcome = jobs[number], outcomes[number]
             try:
                 if recording is None:
                     watched = [name for each in jobs for name in each.explainer.watched(sample)]
-                    recording = record(study.subject, study.task, sample, watched)
-                trace = job.explainer.trace(sample, recording)
-                if number == numbers[-1]:
-                    recording = None
-                outcome.results.append(job.visit(trace, wanted[number][image]))
+                    with outcomes[min(outcomes)].timed():
+                        recording = record(study.subject, study.task, sample, watched)
+                with outcome.timed():
+                    trace = job.explainer.trace(sample, recording)
+                    if number == numbers[-1]:
+                        recording = None
+                    outcome.results.append(job.visit(trace, wanted[number][image]))
                 del trace  # Before the next job makes its own.
             except Exception as error:
                 outcome.fault = f"{type(error).__name__}: {error}"
-            outcome.seconds = time.perf_counter() - started
-            outcomes[number] = outcome
         return outcomes
 
     totals = [Outcome(job) for job in jobs]

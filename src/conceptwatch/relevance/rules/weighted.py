@@ -152,7 +152,11 @@ def z_plus(positive: Sequence[Term], negative: Sequence[Term], bias: Tensor | No
 
 def flat(ones: Term) -> list[Split]:
     """Equation A.5, for the first layer."""
-    return [split([replace(ones, values=torch.ones_like(ones.values))])]
+    even = split([replace(ones, values=torch.ones_like(ones.values))])
+    if isinstance(ones.map, Convolution):
+        # All output channels have as many inputs, and this is often the largest layer.
+        return [replace(even, gain=even.gain[:, :, :1].clone())]
+    return [even]
 
 
 def _has_negatives(node: Node) -> bool:
