@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,11 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import conceptwatch as cw
+from conceptwatch.bias.swaps import swap_background
+from conceptwatch.bias.trials import Bench, Stage, Trial
 from conceptwatch.relevance import graph
+from conceptwatch.relevance.budget import Purse
 from conceptwatch.relevance.explainer import record
 from conceptwatch.relevance.forward import Subject
+from conceptwatch.relevance.study import Study
 from conceptwatch.relevance.tape import Node, ancestry
 from conceptwatch.relevance.thrift import Thrift
+from conceptwatch.tasks.bank import Bank
 from conceptwatch.tasks.infer import read_inputs
 from tests.bias import worlds
 from tests.networks import Lambda, Skips, conv, plain, stripes
@@ -167,6 +173,47 @@ def test_a_detectors_waits_do_not_depend_on_its_objects():
     assert waits(worlds.Detector(), [image], [target], 2) == waits(
         worlds.Detector(), [image], [one], 1
     )
+
+
+def bench_with(classes, boxes):
+    """Every image has the same stripes, so that swaps differ only in how many objects they see."""
+    images, masks = stripes(4, (16, 48), classes)
+    targets = masks
+    if boxes:
+        targets = [target for _, target in worlds.boxed(zip(images, masks, strict=True))]
+        model = Lambda(lambda image: [targets[0] | {"scores": torch.ones(classes - 1)}])
+    else:
+        model = Lambda(lambda image: 9.0 * (masks[:1] == torch.arange(8)[:, None, None])[None])
+    task, samples = read_inputs(model, images, targets, None)
+    bank = Bank(4)
+    for sample in samples:
+        bank.offer(sample, task.labelled(sample, 8))
+    spread = lambda work, items, _: list(map(work, items))  # noqa: E731
+    return Bench(Study(Subject(model), task, 8, bank, images.device, spread), 0, Purse())
+
+
+@pytest.mark.parametrize("boxes", [False, True])
+def test_the_waits_of_sightings_and_swaps_do_not_depend_on_the_objects(boxes):
+    def counts(classes):
+        bench = bench_with(classes, boxes)
+        bank = bench.study.bank
+        picks = [pick for pick in bank.first(4) if pick.image == bank.images[0] and pick.label > 1]
+        stage = Stage(*bank.images[:3], neighbour=1, spared=frozenset({2}))
+        with Waits() as looking:
+            bench.look_at(picks)
+        with Waits() as swapping:
+            bench.run([Trial(pick, stage) for pick in picks])
+        assert all(bench.sightings[pick].touching for pick in picks)
+        assert [min(pair) > 0.9 for pair in bench.scores.values()] == [True] * (classes - 2)
+        photo = bench.photo(bank.images[0])
+        target = photo.targets[picks[0].slot]
+        with Waits() as pasting:
+            swap_background(
+                photo, target, replace(photo, targets={0: target}), 0, bench.photo(bank.images[1])
+            )
+        return looking.count, swapping.count, pasting.count
+
+    assert counts(4) == counts(8)
 
 
 @contextmanager

@@ -58,8 +58,8 @@ def leaned_on(bench: Bench, test: SwapTest) -> int | None:
         donors = bench.donors(trial.stage, bench.photo(trial.pick.image))
         control, foreign = (
             surroundings(
-                donor, side.targets[trial.pick.slot], (side.backdrop != donor.image).any(0)
-            )
+                donor, [side.targets[trial.pick.slot]], (side.backdrop != donor.image).any(0)
+            )[0]
             for donor, side in zip(donors, _staged(bench, trial), strict=True)
         )
         return control, foreign
@@ -81,9 +81,8 @@ def leaned_on(bench: Bench, test: SwapTest) -> int | None:
         for label in suspects:
             hole = grown(donor.region_of([label]), RIM) & ~target.region
             pixels = torch.where(hole, swap.foreign.backdrop, swap.control.image)
-            scores.append(
-                bench.score(bench.predict(bench.showing(trial.pick.image, pixels)), target)
-            )
+            prediction = bench.predict(bench.showing(trial.pick.image, pixels))
+            scores += bench.scores_at(prediction, [target])
         return scores
 
     bench.purse.spent += len(trials) * (len(suspects) + HALF_A_PASS)

@@ -11,8 +11,10 @@ _SEARCH_SIDE = 48
 
 def extent(mask: Tensor) -> tuple[int, int, int, int]:
     """top, left, bottom, right of a mask that is not empty; the last two are exclusive."""
-    rows, columns = (mask.any(axis).nonzero()[:, 0].tolist() for axis in (1, 0))
-    return rows[0], columns[0], rows[-1] + 1, columns[-1] + 1
+    rows, columns = (mask.any(axis).byte() for axis in (1, 0))
+    edges = (rows, columns, rows.flip(0), columns.flip(0))
+    top, left, below, beside = torch.stack([edge.argmax() for edge in edges]).tolist()
+    return top, left, len(rows) - below, len(columns) - beside
 
 
 def shifted(planes: Tensor, down: int, right: int) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import torch
@@ -92,7 +92,7 @@ def swap_background(
     such object, the place is the control's. The donors are fitted to ``source``. The replaced
     objects would speak for or against the pasted one, so they are erased, each in both images.
     """
-    area, vacated = int(target.region.sum()), control.targets[instance].region
+    area, vacated = int(target.region.count_nonzero()), control.targets[instance].region
     rivals = _rivals(foreign, area, control.labels)
     alike = [region for size, region in rivals if area / _ALIKE <= size <= area * _ALIKE]
     moves = [
@@ -100,8 +100,8 @@ def swap_background(
     ]
     placed = [_moved(target, *move, source.inside) for move in moves]
     erased = [vacated, *(region for _, region in rivals[:1])]
-    erased += [r for size, r in rivals if size <= area * _ALIKE and (r & placed[1].region).any()]
-    hole = grown(torch.stack(erased).any(0), RIM) & source.inside
+    erased += [r & (r & placed[1].region).any() for size, r in rivals if size <= area * _ALIKE]
+    hole = grown(reduce(torch.logical_or, erased), RIM) & source.inside
     both = torch.cat([control.image, foreign.image])
     if hole.any():
         both = healed(both, hole, source.inside)
@@ -119,11 +119,10 @@ def swap_background(
 
 def _rivals(foreign: Photo, area: int, usual: Collection[int]) -> list[tuple[int, Tensor]]:
     """The areas and regions of the objects that the control lacks, nearest to ``area`` first."""
-    limit = _LARGEST_RIVAL * int(foreign.inside.sum())
-    sized = [
-        (int(t.region.sum()), t.region) for t in foreign.targets.values() if t.label not in usual
-    ]
-    rivals = [(size, region) for size, region in sized if 0 < size <= limit]
+    regions = [each.region for each in foreign.targets.values() if each.label not in usual]
+    whole, *sizes = torch.stack([r.count_nonzero() for r in (foreign.inside, *regions)]).tolist()
+    sized = zip(sizes, regions, strict=True)
+    rivals = [(size, region) for size, region in sized if 0 < size <= _LARGEST_RIVAL * whole]
     return sorted(rivals, key=lambda rival: max(rival[0] / area, area / rival[0]))
 
 

@@ -62,7 +62,7 @@ class Bench:
 
     def __init__(self, study: Study, seed: int, purse: Purse) -> None:
         self.study, self._seed, self.purse = study, seed, purse
-        self._areas: dict[int, dict[Pick, float]] = {}
+        self._areas: dict[Pick, float] = {}
         self._usual = study.bank.narrowed(USUAL_SWAPS // 2)
         self._donors: dict[tuple[Bank, int, frozenset[int]], tuple[list[bytes], ...]] = {}
         self.sightings: dict[Pick, Sighting] = {}
@@ -86,19 +86,18 @@ class Bench:
 
     def showing(self, image: bytes, pixels: Tensor) -> Sample:
         """The sample ``image`` with other pixels, in the type that the model expects."""
-        sample = self.study.sample(image)
+        sample = self.study.bank.samples[image]
         if not sample.image.is_floating_point():
             pixels = pixels.round().to(sample.image.dtype)
-        return replace(sample, image=pixels.clone(memory_format=torch.contiguous_format))
+        return replace(sample, image=pixels.contiguous()).copy_to(self.study.device)
 
     def predict(self, sample: Sample) -> Prediction:
         return self.study.subject.predict(self.study.task, sample)
 
-    def score(self, prediction: Prediction, target: Target) -> float:
+    def scores_at(self, prediction: Prediction, targets: Sequence[Target]) -> list[float]:
         if not prediction.is_finite:
-            return math.nan
-        match = self.study.task.find(prediction, target, self.probabilities)
-        return 0.0 if match is None else match.score
+            return [math.nan] * len(targets)
+        return self.study.task.scores_at(prediction, targets, self.probabilities).tolist()
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item], what: str) -> list[Result]:
         """Like ``Study.spread``, for work that calls ``predict``."""
@@ -112,25 +111,27 @@ class Bench:
     def look_at(self, picks: Collection[Pick]) -> None:
         """Add to ``sightings``."""
 
-        def work(image: bytes) -> dict[Pick, Sighting]:
-            photo, prediction = self.photo(image), self.predict(self.study.sample(image))
-            return {pick: self._sighting(pick, photo, prediction) for pick in self._picks[image]}
-
-        for found in self.map(work, sorted(by_image(picks)), "Finding objects"):
+        for found in self.map(self._sight, sorted(by_image(picks)), "Finding objects"):
             self.purse.spent += SIGHTING
             self.sightings |= found
 
-    def _sighting(self, pick: Pick, photo: Photo, prediction: Prediction) -> Sighting:
-        target = photo.targets.get(pick.slot)
-        if target is None:
-            return Sighting(0.0, False, {})
-        score = self.score(prediction, target)
-        recognised = score > 0 and self.study.task.recognises(
-            prediction, target, self.probabilities
-        )
-        is_everywhere = len(self.study.bank.lacking[pick.label]) < FEWEST_IMAGES
-        touching = surroundings(photo, target) if recognised and is_everywhere else {}
-        return Sighting(score, recognised, touching)
+    def _sight(self, image: bytes) -> dict[Pick, Sighting]:
+        photo, prediction = self.photo(image), self.predict(self.study.sample(image))
+        found = dict.fromkeys(self._picks[image], Sighting(0.0, False, {}))
+        picks = [pick for pick in found if pick.slot in photo.targets]
+        if not picks:
+            return found
+        targets = [photo.targets[pick.slot] for pick in picks]
+        agreed = self.study.task.recognises(prediction, targets, self.probabilities).tolist()
+        scores = self.scores_at(prediction, targets)
+        for pick, score, agrees in zip(picks, scores, agreed, strict=True):
+            found[pick] = Sighting(score, score > 0 and agrees, {})
+        lacking = self.study.bank.lacking
+        common = [p for p in picks if found[p].recognised and len(lacking[p.label]) < FEWEST_IMAGES]
+        touching = surroundings(photo, [photo.targets[pick.slot] for pick in common])
+        for pick, shares in zip(common, touching, strict=True):
+            found[pick] = replace(found[pick], touching=shares)
+        return found
 
     def run(self, trials: Collection[Trial]) -> None:
         """Add to ``scores``. A swap that cannot be made scores NaN."""
@@ -146,7 +147,8 @@ class Bench:
             scores = []
             for side in swap:
                 prediction = self.predict(self.showing(stage.source, side.image))
-                scores.append([self.score(prediction, side.targets[t.pick.slot]) for t in trials])
+                targets = [side.targets[trial.pick.slot] for trial in trials]
+                scores.append(self.scores_at(prediction, targets))
             return dict(zip(trials, zip(scores[0], scores[1], strict=True), strict=True))
 
         for scored in self.map(work, list(by_stage), "Swapping backgrounds"):
@@ -216,21 +218,29 @@ class Bench:
         return list(zip(*drawn, strict=True))
 
     def _areas_of(self, label: int) -> dict[Pick, float]:
-        if label not in self._areas:
-            bank = self.study.bank
-            areas: dict[Pick, float] = {}
-            for image, picks in by_image(bank.picks[label]).items():
-                targets = self.study.task.targets(bank.samples[image], self.study.num_classes)
-                areas |= {pick: float(targets[pick.slot].region.float().mean()) for pick in picks}
-            self._areas[label] = {pick: area for pick, area in areas.items() if area}
-        return self._areas[label]
+        """Of the class's objects that have pixels, as shares of their images."""
+        bank = self.study.bank
+        for image in {pick.image for pick in bank.picks[label] if pick not in self._areas}:
+            targets = self.study.task.targets(bank.samples[image], self.study.num_classes)
+            for pick in self._picks[image]:
+                region = targets[pick.slot].region
+                self._areas[pick] = float(region.count_nonzero() / region.numel())
+        return {pick: self._areas[pick] for pick in bank.picks[label] if self._areas[pick]}
 
 
-def surroundings(photo: Photo, target: Target, erased: Tensor | bool = False) -> dict[int, float]:
-    """For each other class in ``photo``, its share of the pixels near ``target``."""
-    if not photo.targets:
-        return {}
-    near = grown(target.region, _NEARBY) & ~(target.region | erased)
-    shares = (photo.by_label[:, near.flatten()].sum(1) / near.sum().clamp(min=1)).tolist()
-    pairs = zip(sorted(photo.labels), shares, strict=True)
-    return {label: share for label, share in pairs if label != target.label}
+def surroundings(
+    photo: Photo, targets: Sequence[Target], erased: Tensor | bool = False
+) -> list[dict[int, float]]:
+    """For each target, each other class's share of the pixels near it in ``photo``."""
+    if not (photo.targets and targets):
+        return [{} for _ in targets]
+    rows = []
+    for target in targets:
+        near = (grown(target.region, _NEARBY) & ~(target.region | erased)).flatten()
+        counts = torch.stack([(region & near).count_nonzero() for region in photo.by_label])
+        rows.append(counts / near.count_nonzero().clamp(min=1))
+    labels = sorted(photo.labels)
+    return [
+        {label: share for label, share in zip(labels, row, strict=True) if label != target.label}
+        for target, row in zip(targets, torch.stack(rows).tolist(), strict=True)
+    ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -193,11 +193,19 @@ class Task(ABC):
 
     @abstractmethod
     def find(self, prediction: Prediction, target: Target, probabilities: bool) -> Match | None:
-        """The model's answer at the place of ``target``, however weak. None scores 0."""
+        """The model's answer at the place of ``target``, however weak."""
 
     @abstractmethod
-    def recognises(self, prediction: Prediction, target: Target, probabilities: bool) -> bool:
-        """Whether the model gets ``target`` right, by more than chance."""
+    def scores_at(
+        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    ) -> Tensor:
+        """For each target, the score of what ``find`` gives, or 0. It never waits for a GPU."""
+
+    @abstractmethod
+    def recognises(
+        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    ) -> Tensor:
+        """Likewise, whether the model gets each target right, by more than chance."""
 
     @abstractmethod
     def claims(self, prediction: Prediction, label: int | None, probabilities: bool) -> Tensor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torchvision.ops import batched_nms, box_iou
 
 from ..errors import SetupError
@@ -105,16 +106,29 @@ class Detection(Task):
         return {slot: _target(sample, slot, k) for slot, k in enumerate(sample.labels.tolist())}
 
     def find(self, prediction: Prediction, target: Target, probabilities: bool) -> Match | None:
-        assert isinstance(prediction, Detections) and target.corners is not None
-        overlap = box_iou(prediction.corners.float(), target.corners[None])[:, 0]
-        scores = prediction.scores * (overlap >= self.min_iou) * (prediction.labels == target.label)
+        assert isinstance(prediction, Detections)
+        scores = self._answers(prediction, [target])[:, 0]
         if not (scores > 0).any():
             return None
         return _matches(prediction, [int(scores.argmax())], [target])[0]
 
-    def recognises(self, prediction: Prediction, target: Target, probabilities: bool) -> bool:
-        match = self.find(prediction, target, probabilities)
-        return match is not None and match.score >= max(self.min_score, _CONFIDENT)
+    def scores_at(
+        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    ) -> Tensor:
+        assert isinstance(prediction, Detections)
+        return pad(self._answers(prediction, targets), (0, 0, 0, 1)).amax(0)
+
+    def recognises(
+        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    ) -> Tensor:
+        return self.scores_at(prediction, targets, probabilities) >= max(self.min_score, _CONFIDENT)
+
+    def _answers(self, prediction: Detections, targets: Sequence[Target]) -> Tensor:
+        """boxes × targets: the box's score if it has the target's class and place, or else 0."""
+        corners = torch.stack([each.corners for each in targets if each.corners is not None])
+        same_class = torch.stack([prediction.labels == each.label for each in targets], 1)
+        same_place = box_iou(prediction.corners.float(), corners) >= self.min_iou
+        return prediction.scores[:, None] * (same_class & same_place)
 
     def boxes(self, prediction: Prediction, label: int | None) -> Detections:
         assert isinstance(prediction, Detections)

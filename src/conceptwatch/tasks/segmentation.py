@@ -124,19 +124,31 @@ class Segmentation(Task):
         }
 
     def find(self, prediction: Prediction, target: Target, probabilities: bool) -> Match | None:
-        confidence = _confidence(prediction, target, probabilities)
-        start = target.region.to(confidence)
-        return _match(prediction, target, float((confidence * start).sum() / start.sum()), start)
+        [score] = self.scores_at(prediction, [target], probabilities).tolist()
+        return _match(prediction, target, score, target.region.to(prediction.scores))
 
-    def recognises(self, prediction: Prediction, target: Target, probabilities: bool) -> bool:
-        predicted = _predicted(prediction, target, probabilities)
-        masks = (predicted, target.region, predicted ^ target.region, target.valid)
-        *counts, valid = torch.stack([(m & target.valid).count_nonzero() for m in masks]).tolist()
-        said, true, wrong = (count / max(1, valid) for count in counts)
-        if true in (0, 1):
-            return bool(true * said >= 0.5)
+    def scores_at(
+        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    ) -> Tensor:
+        means = []
+        for target in targets:
+            confidence = _confidence(prediction, target, probabilities)
+            means.append((confidence * target.region).sum() / target.region.count_nonzero())
+        return torch.stack(means)
+
+    def recognises(
+        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    ) -> Tensor:
+        counts = []
+        for target in targets:
+            predicted = _predicted(prediction, target, probabilities)
+            masks = (predicted, target.region, predicted ^ target.region, target.valid)
+            counts.append(torch.stack([(mask & target.valid).count_nonzero() for mask in masks]))
+        table = torch.stack(counts).T
+        said, true, wrong = table[:3] / table[3].clamp(min=1)
         # Cohen's kappa: the Dice score for a small object, and 0 for a model that says one thing.
-        return bool(1 - wrong / (said + true - 2 * said * true) >= _AGREEMENT)
+        agrees = 1 - wrong / (said + true - 2 * said * true) >= _AGREEMENT
+        return torch.where((true == 0) | (true == 1), true * said >= 0.5, agrees)
 
     def claims(self, prediction: Prediction, label: int | None, probabilities: bool) -> Tensor:
         scores = prediction.scores
