@@ -11,7 +11,6 @@ from ..bias.verdict import Verdict
 from ..board.page import Page
 from ..board.text import listed, tag
 from ..errors import BiasCheckError, SetupError
-from ..relevance.budget import Purse
 from ..relevance.explainer import EstimatorName, Explainer, Method
 from ..relevance.forward import Subject
 from ..relevance.recipe import Rule, RuleName
@@ -193,14 +192,11 @@ class ContextBiasMonitor(Monitor):
             page.lines.append(f"no figures for {absent}: not among the validation labels")
         fresh: list[Verdict] = []
         if self._swaps:
-            share = Purse(purse.left * (1 - _FOR_PICTURES * self._concepts))
-            explainer, followed = job.explainer if job else None, self._followed
-            self.verdicts, fresh, self._changes = self._swap_log.add_to(
-                page, trainer, study, names, explainer, share, followed
-            )
-            # The pictures keep their part even if the swaps went over theirs.
-            purse.spent += share.spent
-            purse.limit += max(0.0, -share.left) if share.limit > 0 else 0.0
+            explainer = job.explainer if job else None
+            with purse.part(1 - _FOR_PICTURES * self._concepts) as share:
+                self.verdicts, fresh, self._changes = self._swap_log.add_to(
+                    page, trainer, study, names, explainer, share, self._followed
+                )
         if job is not None:
             new = [verdict.label for verdict in self._changes if verdict.status == "alert"]
             self.classes = self._concept_log.add_to(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..tasks.bank import Bank, Pick
@@ -20,6 +21,15 @@ class Purse:
     @property
     def left(self) -> float:
         return self.limit - self.spent
+
+    @contextmanager
+    def part(self, share: float) -> Iterator[Purse]:
+        """A share of what is left. If that is overspent, the rest can still be spent too."""
+        part = Purse(self.left * share)
+        yield part
+        self.spent += part.spent
+        if part.limit > 0:
+            self.limit += max(0.0, -part.left)
 
 
 @dataclass(frozen=True)
