@@ -183,6 +183,7 @@ class Batch:
     images: torch.Tensor
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors.*")
 def test_a_training_batchs_pixels_in_any_form():
     images, masks = torch.zeros(4, 3, 8, 10), torch.zeros(4, 8, 10)
     boxed = [{"boxes": torch.zeros(2, 4), "masks": masks[:2]}] * 4
@@ -194,6 +195,11 @@ def test_a_training_batchs_pixels_in_any_form():
         Batch(masks, images),
         SimpleNamespace(masks=masks, images=images),
         images,
+        list(zip(images, masks, strict=True)),
+        [{"image": image, "target": boxed[0]} for image in images],
+        (["a"] * 4, list(images), boxed),
+        (images.movedim(1, -1), masks),
+        torch.nested.nested_tensor(list(images)),
     ]
     assert [count_pixels(form) for form in forms] == [320] * len(forms)
     assert count_pixels(None) == 0

@@ -225,7 +225,9 @@ def test_a_label_that_a_torchvision_detector_lacks_is_an_error(name):
         cw.cam.crown_cam(case.model, case.images, label=zoo.CLASSES)
 
 
-@pytest.mark.parametrize("squashed", [False, True])
+@pytest.mark.parametrize(
+    "squashed", [None, torch.sigmoid, F.hardsigmoid, lambda logits: (logits.tanh() + 1) / 2]
+)
 @pytest.mark.parametrize(
     ("ours", "theirs"), [(cw.cam.score_cam, ScoreCAM), (cw.cam.grad_cam, GradCAM)]
 )
@@ -233,9 +235,9 @@ def test_logits_between_0_and_1_are_not_taken_for_probabilities(ours, theirs, sq
     model, images = nn.Sequential(conv(3, 6), nn.ReLU(), conv(6, 1)), torch.randn(1, 3, 16, 24)
     with torch.no_grad():
         model[2].weight /= 1.1 * (model(images).max() - model(images).min())
-        model[2].bias -= model(images).median() if squashed else model(images).min() - 0.01
+        model[2].bias -= model(images).quantile(0.5) if squashed else model(images).min() - 0.01
     predicted = model(images)[0] > 0
-    model.append(nn.Sigmoid() if squashed else nn.Identity())
+    model.append(Lambda(squashed) if squashed else nn.Identity())
     assert model(images).min() > 0 and model(images).max() < 1
     with theirs(model, [model[1]]) as reference:
         expected = reference(images, [lambda scores: scores[predicted].mean()])

@@ -249,6 +249,16 @@ def test_a_decoders_joined_and_enlarged_maps_are_not_kept():
     assert result.heatmap(0).any() and [each() for each in memory] == [None]
 
 
+def test_a_long_chain_of_joins_is_not_computed_again_from_its_start():
+    def forward(maps, *layers):
+        for layer in layers:
+            maps = torch.cat([maps, layer(maps).relu()], 1)
+        return maps[:, -3:]
+
+    model = Lambda(forward, *(conv(3 + number, 1, 1) for number in range(200)))
+    assert cw.explain(model, *stripes(1), "parts.198").relevance["parts.198"].any()
+
+
 @pytest.mark.parametrize("rule", ["zplus", "epsilon", "gradient"])
 def test_the_freed_values_are_not_needed(rule, monkeypatch):
     given = Skips(), *stripes(1)

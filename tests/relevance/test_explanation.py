@@ -249,3 +249,10 @@ def test_a_gpu_gives_what_the_cpu_gives(rule):
     for layer in result.layers:
         assert_near(result.context[layer].cpu(), expected.context[layer], 1e-3)
     assert_near(result.heatmap(0).cpu(), expected.heatmap(0), 1e-3)
+
+
+@pytest.mark.parametrize("rule", ["zplus", "epsilon"])
+def test_a_model_may_reuse_its_output(rule):
+    net, given, output = plain(), stripes(2), torch.zeros(1, 3, 16, 24)
+    reusing = Lambda(lambda images, net: output.copy_(net(images)), net)
+    assert_same(cw.explain(reusing, *given, rule=rule), cw.explain(net, *given, rule=rule))

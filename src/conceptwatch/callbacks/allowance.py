@@ -31,11 +31,23 @@ def count_pixels(batch: Any) -> int:
         names = [*getattr(batch, "__slots__", ()), *getattr(batch, "__dict__", ())]
         parts = [getattr(batch, name, None) for name in names]
 
-    def pixels(part: Any) -> int:
-        maps = [each for each in tensors_by_key(part).values() if each.ndim > 2]
-        return sum(each.numel() // max(1, each.shape[-3]) for each in maps)
+    in_columns = max(map(_pixels_in, parts), default=0)
+    if isinstance(batch, list | tuple) and len(batch) > 2:
+        # It may have one entry an image, as from a collate function that changes nothing.
+        layouts = {tuple(tensors_by_key(row)) for row in batch}
+        if len(layouts) == 1 and not isinstance(batch[0], Tensor):
+            return max(in_columns, sum(map(count_pixels, batch)))
+    return in_columns
 
-    return max(map(pixels, parts), default=0)
+
+def _pixels_in(part: Any) -> int:
+    tensors = tensors_by_key(part).values()
+    maps = [one for each in tensors for one in (each.unbind() if each.is_nested else [each])]
+    return sum(
+        each.numel() // max(1, min(each.shape[-3], each.shape[-1]))  # The channels, first or last.
+        for each in maps
+        if each.ndim > 2
+    )
 
 
 class Allowance:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -64,9 +65,11 @@ class Team:
         return find_network(pl_module, self._model)
 
     def count(self, training_batch: Any) -> None:
-        pixels = count_pixels(training_batch)
-        for member in self.members:
-            member._allowance.trained += pixels
+        # A batch that cannot be read earns the least budget, and must not end the training.
+        with suppress(Exception):
+            pixels = count_pixels(training_batch)
+            for member in self.members:
+                member._allowance.trained += pixels
 
     def check_on_training_batch(self, pl_module: Any, batch: Any) -> None:
         try:
@@ -141,7 +144,9 @@ class Team:
         for member, pixels in zip([*self._due], zip(*trained, strict=True), strict=True):
             if not member._fund(trainer, sum(pixels), image):
                 self._due.remove(member)
-                say(pl_module, f"{type(member).__name__} skips a validation to keep to its budget")
+                with member._outlet.guard(trainer, "print"):
+                    name = type(member).__name__
+                    say(pl_module, f"{name} skips a validation to keep to its budget")
 
     def _shared_passes(self, study: Study) -> list[Outcome]:
         jobs = [member._job(study, self._names()) for member in self._due]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from operator import index
 from typing import Literal, SupportsIndex, get_args
 
 import torch
@@ -20,7 +19,7 @@ from ..relevance.explainer import Explainer, Method, records_probabilities
 from ..relevance.forward import Subject, full_precision
 from ..relevance.isolation import isolated
 from ..relevance.layers import parse_layers
-from ..relevance.outputs import in_unit_range
+from ..relevance.outputs import in_unit_range, sums_to_one
 from ..tasks import Prediction, Sample, Task
 from .activations import Activations, Frame, capture, find_frame, find_pyramid, unit_range
 from .backward import Backward
@@ -70,7 +69,7 @@ def read_methods(methods: str | Sequence[str]) -> list[str]:
 
 
 def check_label(label: object) -> None:
-    if label is not None and not (isinstance(label, SupportsIndex) and index(label) >= 0):
+    if label is not None and not (isinstance(label, SupportsIndex) and label >= 0):  # type: ignore[operator]
         raise SetupError(f"label must be a class index, such as 1, not {label!r}.")
 
 
@@ -88,6 +87,7 @@ class Mapper:
         self._subject, self._task, self._settings = subject, task, settings
         self.layers, self._progress = layers, progress
         self._batches = Batches(settings.batch_size or _MOST_AT_ONCE)
+        self._squashed: bool | None = None
         self.passes = 0
 
     def maps(
@@ -208,10 +208,16 @@ class Mapper:
     def _supports(
         self, sample: Sample, original: Prediction, labels: Labels
     ) -> list[Callable[[Prediction], Tensor]]:
-        probabilities = original.holds_probabilities
-        if not probabilities and in_unit_range(original.scores):
-            probabilities = records_probabilities(self._subject, self._task, sample)
+        scores = original.scores
+        probabilities = original.holds_probabilities or (
+            in_unit_range(scores) and (sums_to_one(scores) or self._is_squashed(sample))
+        )
         return [self._task.support(original, label, probabilities) for label in labels]
+
+    def _is_squashed(self, sample: Sample) -> bool:
+        if self._squashed is None:
+            self._squashed = records_probabilities(self._subject, self._task, sample)
+        return self._squashed
 
     def _masked_passes(
         self, sample: Sample, activations: Activations, numbers: Sequence[int]

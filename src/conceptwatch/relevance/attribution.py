@@ -62,7 +62,9 @@ class Propagation(Attribution):
 
     def __init__(self, graph: Graph, layers: dict[str, Layer], scores: Tensor) -> None:
         super().__init__(graph, layers)
-        self._scores = scores
+        self._blank = scores.new_zeros(()).expand_as(scores)
+        # Signed rules divide by the score. Evidence for a class counts even if its logit is < 0.
+        self._signs = sign_of(scores) if graph.rule.follows_sign else None
 
     def relevance(self, matches: Sequence[Match]) -> dict[int, Tensor]:
         nodes = {node for layer in self.layers.values() for node in layer.axes}
@@ -98,14 +100,11 @@ class Propagation(Attribution):
     def _at_image(self, starts: Mapping[int, Tensor], lanes: int) -> Tensor:
         for _, relevance in self.graph.backward(starts, [self.graph.image]):
             return relevance.sum(1)
-        return self._scores.new_zeros(lanes, *self.graph.shapes[self.graph.image][1:])
+        return self._blank.new_zeros(lanes, *self.graph.shapes[self.graph.image][1:])
 
     def _start(self, matches: Sequence[Match]) -> dict[int, Tensor]:
-        start = start_lanes(matches, self._scores)
-        # Signed rules divide by the score. Evidence for a class counts even if its logit is < 0.
-        if self.graph.rule.follows_sign:
-            start *= sign_of(self._scores)
-        return {self.graph.scores: start}
+        start = start_lanes(matches, self._blank)
+        return {self.graph.scores: start if self._signs is None else start.mul_(self._signs)}
 
 
 def start_lanes(matches: Sequence[Match], scores: Tensor) -> Tensor:

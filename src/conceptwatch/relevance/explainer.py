@@ -165,7 +165,7 @@ class Explainer:
                 from .composite import CompositeAttribution
 
                 attribution = CompositeAttribution(
-                    graph, layers, scores, self._copy, self.task, sample
+                    graph, layers, scores.clone(), self._copy, self.task, sample
                 )
             matches = self.task.match(prediction, sample, gives_probabilities(node))
             output = node if self.replays else Node(scores)

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from .rules.elementwise import SQUASHING
 from .rules.products import is_probability
-from .tape import WEIGHTED, Node, ancestry
+from .tape import WEIGHTED, Node, ancestry, varies
+
+_BOUNDING = SQUASHING | {"exp", "hardsigmoid", "tanh", "erf", "clamp", "clamp_max", "hardtanh"}
 
 
 def after_last_weights(output: Node) -> set[Node]:
@@ -23,13 +25,16 @@ def in_unit_range(scores: Tensor) -> bool:
     return bool(scores.numel() and (scores.min() >= 0) & (scores.max() <= 1 + 1e-5))
 
 
+def sums_to_one(scores: Tensor) -> bool:
+    return len(scores) > 1 and bool((scores.sum(0) - 1).abs().max() < 1e-3)
+
+
 def gives_probabilities(output: Node) -> bool:
     """Whether the class scores are probabilities, also ones averaged over several passes."""
     if is_probability(output):
         return True
-    scores = output.tensor
-    if not in_unit_range(scores):
+    if not in_unit_range(output.tensor):
         return False
-    # An untrained model's logits can lie in that range too.
-    is_squashed = any(node.operation in SQUASHING | {"exp"} for node in after_last_weights(output))
-    return is_squashed or (len(scores) > 1 and bool((scores.sum(0) - 1).abs().max() < 1e-3))
+    # An untrained model's logits can lie in that range too. Outside PyTorch, it is all we know.
+    is_bounded = any(node.operation in _BOUNDING for node in after_last_weights(output))
+    return is_bounded or not varies(output) or sums_to_one(output.tensor)

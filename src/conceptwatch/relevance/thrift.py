@@ -12,30 +12,29 @@ from .tape import BATCH_NORMS, CONVOLUTIONS, LAYER, Node
 
 _AFFINE = frozenset({LAYER, *BATCH_NORMS, "mul", "add"})
 _ACTIVATIONS = frozenset({"relu", "leaky_relu", "hardtanh", "hardswish", "silu", "gelu"})
-_COPIES = frozenset({"cat", "upsample_nearest2d"})
+_IGNORE_SUMS = _AFFINE | _ACTIVATIONS
+_IGNORE_COPIES = {"cat": CONVOLUTIONS, "upsample_nearest2d": CONVOLUTIONS | {"cat"}}
 
 
 class Thrift:
     def __init__(self) -> None:
-        self._spare: set[int] = set()
-        self._copies: set[int] = set()
+        # For each spare node, the operations whose rules do not look at its values.
+        self._ignored_by: dict[int, frozenset[str]] = {}
 
     def add(self, node: Node) -> None:
-        follows_spare = len(node.inputs) == 1 and node.inputs[0].index in self._spare
+        sources = [self._ignored_by.get(source.index) for source in node.inputs]
         is_affine = node.operation in _AFFINE and not node.arguments.get("training")
-        is_sum = node.operation == "add" and len(node.inputs) == 2
-        if node.operation in CONVOLUTIONS or is_sum or (is_affine and follows_spare):
-            self._spare.add(node.index)
-        elif node.operation in _COPIES:
-            self._copies.add(node.index)
+        is_sum = node.operation in CONVOLUTIONS or (node.operation == "add" and len(sources) == 2)
+        if is_sum or (is_affine and sources == [_IGNORE_SUMS]):
+            self._ignored_by[node.index] = _IGNORE_SUMS
+        elif node.operation in _IGNORE_COPIES:
+            self._ignored_by[node.index] = _IGNORE_COPIES[node.operation]
 
     def read(self, operation: str, sources: Sequence[Node]) -> None:
         """Called before ``operation`` runs, so that a write in place has nothing to preserve."""
-        ignores_spare = len(sources) == 1 and operation in _AFFINE | _ACTIVATIONS
-        ignores_copies = operation == "cat" or operation in CONVOLUTIONS
+        mixes = len(sources) > 1 and operation != "cat"
         for source in sources:
-            for unneeded, ignores in ((self._spare, ignores_spare), (self._copies, ignores_copies)):
-                if not ignores:
-                    unneeded.discard(source.index)
-                elif source.index in unneeded:
-                    source.hold(None)
+            if operation in self._ignored_by.get(source.index, ()) and not mixes:
+                source.hold(None)
+            else:
+                self._ignored_by.pop(source.index, None)
