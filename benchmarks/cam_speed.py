@@ -23,6 +23,7 @@ from .crown_table import held_out, trained
 from .timing import machine
 
 BATCH_SIZE, LEVEL = 4, "backbone.fpn.layer_blocks.0"
+UNPADDED = 384
 
 
 def plain(detector, image):
@@ -31,6 +32,17 @@ def plain(detector, image):
 
 def ours(detector, image):
     return cw.cam.score_cam(detector, image, LEVEL)
+
+
+def unpadded(detector, image):
+    """Both maps for a crop that the detector does not pad."""
+    detector.transform.min_size, detector.transform.max_size = (UNPADDED,), UNPADDED
+    crop = image[..., :UNPADDED, :UNPADDED].contiguous()
+    return ours(detector, crop), theirs(detector, crop)
+
+
+def correlation(*maps):
+    return torch.corrcoef(torch.cat(maps).flatten(1))[0, 1]
 
 
 def theirs(detector, image):
@@ -85,8 +97,9 @@ def main() -> None:
     (our_map, *our_cost), (their_map, *their_cost) = alone(ours, weights), alone(theirs, weights)
     print("Score-CAM, 64 maps: ours {:.1f} s and {:.0f} MB,".format(*our_cost), end=" ")
     print("pytorch-grad-cam's {:.1f} s and {:.0f} MB".format(*their_cost))
-    alike = torch.corrcoef(torch.cat([our_map, their_map]).flatten(1))[0, 1]
-    print(f"  {their_cost[0] / our_cost[0]:.2f}× as fast; correlation of the maps {alike:.2f}")
+    print(f"  {their_cost[0] / our_cost[0]:.2f}× as fast")
+    padded, whole = correlation(our_map, their_map), correlation(*alone(unpadded, weights)[0])
+    print(f"  correlation of the maps: {padded:.2f}, and {whole:.2f} where nothing is padded")
     inside, seconds, _ = alone(crown, weights)
     print(
         f"Crown-CAM, 160 of 320 maps: {seconds:.1f} s, {inside / seconds:.0%} inside the detector"

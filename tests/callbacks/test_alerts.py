@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image
 
 import conceptwatch as cw
-from tests.bias.worlds import NAMES, Segmenter, Watched, batches, scenes
+from tests.bias.worlds import NAMES, Detector, Segmenter, Watched, batches, boxed, scenes
 from tests.networks import Lambda
 
 from .training import events, logged, trainer_with
@@ -171,3 +171,24 @@ def test_the_end_of_fit_and_a_later_validate_repeat_the_open_alerts(capsys):
     trainer.validate(Watched(Segmenter(0.7)), batches(scenes(40)), verbose=False)
     printed = capsys.readouterr().out
     assert "alert still open: boat" in printed and "1 alert, 2 clean" in printed
+
+
+def test_validate_names_and_draws_what_is_not_known_to_be_clean(tmp_path, capsys):
+    monitor, board = monitor_with(tolerance=0.21, max_swaps=20), TensorBoardLogger(tmp_path)
+    data = batches(scenes(60, dogs=2))
+    trainer_with(monitor, logger=board).validate(Watched(Segmenter(0.2)), data, verbose=False)
+    printed = capsys.readouterr().out
+    assert "undecided: boat loses 20% of its score" in printed and "not testable: dog" in printed
+    assert monitor.report_path in printed and "whole boxes" not in printed
+    assert events(board.log_dir).Tags()["images"] == ["bias/boat"]
+
+
+def test_boxes_without_masks_are_said_to_understate(capsys):
+    data = batches(boxed(scenes(40)))
+    trainer_with(monitor_with()).validate(Watched(Detector(0)), data, verbose=False)
+    assert "context inside a box goes unnoticed" in capsys.readouterr().out
+
+
+def test_a_gain_is_not_worded_as_a_negative_loss():
+    verdict = cw.Verdict(1, "boat", "clean", -0.03, -0.1, 0.05, objects=20)
+    assert str(verdict) == "boat loses none of its score out of context (-10% to 5%, 20 objects)."

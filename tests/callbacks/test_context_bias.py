@@ -59,7 +59,8 @@ def test_event_files_and_other_loggers(tmp_path):
     trainer.fit(Module(), loader(), loader())
     written = events(board.log_dir)
     tags = ["a%2Fb", "<img src=x>|", "木"]
-    assert sorted(written.Tags()["images"]) == sorted(f"concepts/{name}" for name in tags)
+    atlases = [name for name in written.Tags()["images"] if not name.startswith("bias/")]
+    assert sorted(atlases) == sorted(f"concepts/{name}" for name in tags)
     assert (
         Image.open(io.BytesIO(written.Images("concepts/木")[-1].encoded_image_string)).width > 900
     )
@@ -140,3 +141,18 @@ def test_what_is_not_found_is_absent_with_one_line_of_reason(capsys):
     nothing = [{"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}]
     trainer.validate(Detector(), boxes_loader(images, nothing), verbose=False)
     assert "have no labelled objects" in capsys.readouterr().out
+
+
+def test_a_class_with_only_negative_weights_has_its_reason(capsys):
+    def scores(rule):
+        module = Module()
+        module.net.head = torch.nn.Conv2d(8, 3, 1)
+        module.net.head.weight.data[1] = -module.net.head.weight.data[1].abs()
+        module.net.head.bias.data[1] = 100
+        trainer = trainer_with(cw.ContextBiasMonitor(NAMES, layers=LAYER, rule=rule, swaps=False))
+        trainer.validate(module, loader(), verbose=False)
+        return logged(trainer)
+
+    assert not scores("zplus")
+    assert "absent for middle in layers that no positive relevance" in capsys.readouterr().out
+    assert [*scores("gradient")] == [f"context/{LAYER}/middle"]

@@ -78,8 +78,9 @@ class Verdict:
         if not self.has_figures:
             return f"{self.name} is {self.status}: {self.note}."
         where = f"when {self.neighbours[0]} is replaced" if self.neighbours else "out of context"
+        loss = f"{percent}%" if (percent := round(100 * self.reliance)) >= 0 else "none"
         text = (
-            f"{self.name} loses {round(100 * self.reliance)}% of its score {where} "
+            f"{self.name} loses {loss} of its score {where} "
             f"({self.interval}, {self.objects} objects)"
         )
         if self.leans_on is not None and not self.neighbours:

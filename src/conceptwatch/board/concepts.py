@@ -90,6 +90,12 @@ def _notes(survey: Survey, names: ClassNames) -> list[str]:
         notes.append(f"the model's scores are NaN or infinite on {count} of the sampled images")
     if missed := listed([names[label] for label in survey.missed]):
         notes.append(f"no context scores for {missed}: the model finds none of the sampled objects")
+    gaps = [c.name for c in survey.classes if any(math.isnan(each.context) for each in c.layers)]
+    if unreached := listed(gaps):
+        notes.append(
+            f"context scores are absent for {unreached} in layers that no positive relevance "
+            'reaches. For a class that rests on negative weights, try rule="gradient"'
+        )
     return notes
 
 

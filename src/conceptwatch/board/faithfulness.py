@@ -46,7 +46,7 @@ def add_faithfulness(page: Page, layers: Sequence[LayerFaithfulness], ranking: s
     if weak := listed([layer.name for layer in measured if not layer.beats_random]):
         notes.append(
             f"{ranking} ranks the concepts of {weak} no better than random, as far as the sampled "
-            "objects show. Try another rule, or more objects"
+            "objects show. Try more objects" + ', or rule="epsilon"' * (ranking != "epsilon")
         )
     page.lines += notes
     meaning = f"Normalised areas for {ranking}, their margins over random, and standard errors."

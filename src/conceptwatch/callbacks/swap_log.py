@@ -27,6 +27,8 @@ from .monitor import is_final
 
 _SWAPS_AT_THE_END = 320
 _TURNS = "classes take turns at the bias test; budget=None or trainer.validate tests all at once"
+_BOXES = "whole boxes are swapped, so context inside a box goes unnoticed; instance masks show it"
+_MOST_SPELLED_OUT = 5
 
 
 class SwapLog:
@@ -79,16 +81,20 @@ class SwapLog:
         changed = changes(fresh, self.standing.open)
         page.news += map(announcement, changed)
         page.lines += [_TURNS] * bool(inquiry.waiting)
+        if inquiry.swaps and not any(each.has_outlines for each in study.bank.samples.values()):
+            page.lines.append(_BOXES)
         add_verdicts(page, verdicts, page.news)
         if is_final(trainer):
             older = [each for each in verdicts if each.status == "alert" and each not in changed]
             page.news += [f"alert still open: {each}" for each in older]
+            page.news += _unsettled(verdicts)
             page.lines += [_left_over(verdicts, inquiry.waiting)] if inquiry.waiting else []
         page.scalars["cost/context_bias/swaps"] = inquiry.swaps
         alerts = {verdict.label: verdict for verdict in fresh if verdict.status == "alert"}
         labels = self._shown.order(alerts, [verdict.label for verdict in changed])
         shown = [alerts[k] for k in labels[: None if is_final(trainer) else self._pictured]]
-        _draw(page, study, inquiry, shown)
+        suspects = [each for each in _undecided(fresh) if each.reliance > self.criteria.threshold]
+        _draw(page, study, inquiry, shown + suspects[: self._pictured * is_final(trainer)])
         purse.spent += sum(examples_price(alert.concepts) for alert in shown)
         if turns.needed:
             # Their cost returns at each validation. As a debt it would starve the other classes.
@@ -101,6 +107,23 @@ def _is_followed(name: str, followed: Collection[str]) -> bool:
     """A callback acts on its reliance, or on a figure that sums up all classes."""
     summaries = [each for each in followed if each.startswith("bias/") and each.count("/") == 1]
     return bool(summaries) or tag("bias", "reliance", name) in followed
+
+
+def _undecided(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Those with figures, the largest reliance first."""
+    tested = [each for each in verdicts if each.status == "undecided" and each.has_figures]
+    return sorted(tested, key=lambda verdict: -verdict.reliance)
+
+
+def _unsettled(verdicts: Sequence[Verdict]) -> list[str]:
+    """The classes that were looked at, and are not known to be clean."""
+    undecided = _undecided(verdicts)
+    lines = [f"undecided: {each}" for each in undecided[:_MOST_SPELLED_OUT]]
+    if others := listed([each.name for each in undecided[_MOST_SPELLED_OUT:]]):
+        lines.append(f"also undecided: {others}")
+    if untestable := listed([each.name for each in verdicts if each.status == "not testable"]):
+        lines.append(f"not testable: {untestable}")
+    return lines
 
 
 def _left_over(verdicts: Sequence[Verdict], waiting: Sequence[Verdict]) -> str:

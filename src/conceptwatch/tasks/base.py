@@ -37,6 +37,11 @@ class Sample:
         return self.image.shape[-2], self.image.shape[-1]
 
     @property
+    def has_outlines(self) -> bool:
+        """False if the labels are only boxes."""
+        return True
+
+    @property
     def nbytes(self) -> int:
         return sum(value.nbytes for value in self._tensors().values())
 

@@ -28,6 +28,10 @@ class BoxedSample(Sample):
     masks: Tensor | None
     frame: tuple[int, int]
 
+    @property
+    def has_outlines(self) -> bool:
+        return self.masks is not None
+
 
 class Detection(Task):
     """An object is a predicted box matched to a labelled box of its class.

@@ -82,7 +82,8 @@ export async function classView(source, { label }) {
   ]);
   const verdict = verdicts?.find((each) => each.label === label);
   if (!verdict) return hint("This validation has no objects of this class.");
-  const swaps = verdict.status === "alert" && (await source.part("context_bias", `evidence/${label}`, true));
+  const swaps = ["alert", "undecided"].includes(verdict.status) &&
+    (await source.part("context_bias", `evidence/${label}`, true));
   const carriers = new Set(verdict.concepts?.map(conceptName));
   const cards = new Map(
     atlas?.data.entries.map((e) => [conceptName(e), card(atlas, e, carriers.has(conceptName(e)))]));

@@ -27,7 +27,7 @@ export async function faithfulness(source) {
   if (!part) return missing("faithfulness curves", "cw.FaithfulnessMonitor()");
   return [
     hint("If an explanation is faithful, taking away its top concepts lowers the logit sooner ",
-      "than taking random ones, and putting them back raises it sooner."),
+      "than taking random ones, and putting them back raises it sooner. Bands and ± are standard errors."),
     html("ul", { class: "legend inline" },
       html("li", { class: "ranked" }, part.data.ranking), html("li", { class: "random" }, "random")),
     part.data.layers.map((layer) =>

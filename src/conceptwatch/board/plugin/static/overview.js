@@ -76,8 +76,8 @@ export async function overview(source, { open, leader }) {
     html("div", { class: "alerts" }, alerts.slice(0, 3).map((a) => link(a, a.message, "banner"))),
     html("div", { class: "listing" },
       table(["class", "verdict", "reliance", "interval", "trend", ""], verdicts.map(row)),
-      hint("Reliance is the share of its score that a class loses on backgrounds that it does ",
-        "not usually have. Choose a class to see why."),
+      hint("Reliance is the share of its score that a class loses, on average, on the backgrounds ",
+        "of images that lack it. Choose a class to see why."),
       notes(lines)),
   ];
 }
