@@ -78,6 +78,7 @@ def run_jobs(study: Study, jobs: Sequence[Job], description: str) -> list[Outcom
 
     def work(image: bytes) -> dict[int, Outcome]:
         sample, recording = study.sample(image), None
+        trace: Trace | None
         outcomes = {number: Outcome() for number, picks in enumerate(wanted) if image in picks}
         # Those that replay go first, so that the last job can let go of the record.
         numbers = sorted(outcomes, key=lambda number: not jobs[number].explainer.replays)
@@ -93,9 +94,9 @@ def run_jobs(study: Study, jobs: Sequence[Job], description: str) -> list[Outcom
                     if number == numbers[-1]:
                         recording = None
                     outcome.results.append(job.visit(trace, wanted[number][image]))
-                del trace  # Before the next job makes its own.
             except Exception as error:
                 outcome.fault = f"{type(error).__name__}: {error}"
+            trace = None  # Before the next job makes its own, also after running out of memory.
         return outcomes
 
     totals = [Outcome(job) for job in jobs]
