@@ -59,8 +59,9 @@ def test_event_files_and_other_loggers(tmp_path):
     trainer.fit(Module(), loader(), loader())
     written = events(board.log_dir)
     tags = ["a%2Fb", "<img src=x>|", "木"]
-    atlases = [name for name in written.Tags()["images"] if not name.startswith("bias/")]
-    assert sorted(atlases) == sorted(f"concepts/{name}" for name in tags)
+    suspects = [v.label for v in monitor.verdicts if v.status == "undecided" and v.reliance > 0.1]
+    pictures = [f"concepts/{name}" for name in tags] + [f"bias/{tags[k]}" for k in suspects]
+    assert sorted(written.Tags()["images"]) == sorted(pictures)
     assert (
         Image.open(io.BytesIO(written.Images("concepts/木")[-1].encoded_image_string)).width > 900
     )
