@@ -100,7 +100,7 @@ class Audit:
             left = purse.left - SWAP * len(stages)
             if label not in self._planned and (label in needed or left >= usual):
                 # Classes that are everywhere share their images and swaps.
-                everywhere = [other for other in labels if self._is_everywhere(other)]
+                everywhere = [other for other in labels if self._bench.is_everywhere(other)]
                 self._plan(everywhere if label in everywhere else [label])
             own = self._planned.get(label, [])
             more = {t.stage for test in own for t in self._queue(test, FIRST_ROUND)[:FIRST_ROUND]}
@@ -126,14 +126,12 @@ class Audit:
                 left -= price
         return chosen
 
-    def _is_everywhere(self, label: int) -> bool:
-        return len(self._bank.lacking[label]) < FEWEST_IMAGES
-
     def _plan(self, labels: Sequence[int]) -> None:
         tests = [SwapTest(label, None, self._bench.background_trials) for label in sorted(labels)]
         self._find(tests, FIRST_ROUND)
         tests = [test for test in tests if self._is_learned(test)]
-        neighbours = {t.label: self._neighbours(t) for t in tests if self._is_everywhere(t.label)}
+        everywhere = [test for test in tests if self._bench.is_everywhere(test.label)]
+        neighbours = {test.label: self._neighbours(test) for test in everywhere}
         self._planned |= {label: [] for label in labels} | {test.label: [test] for test in tests}
         for label, near in neighbours.items():
             self._planned[label] = [self._against(label, other, neighbours) for other in near]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -33,11 +33,6 @@ class Photo:
     @property
     def labels(self) -> set[int]:
         return {target.label for target in self.targets.values()}
-
-    @cached_property
-    def by_label(self) -> Tensor:
-        """One row of pixels for each of the sorted ``labels``."""
-        return torch.stack([self.region_of([label]).flatten() for label in sorted(self.labels)])
 
     def region_of(self, labels: Collection[int]) -> Tensor:
         region = torch.zeros_like(self.inside)

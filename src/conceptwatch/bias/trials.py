@@ -108,9 +108,12 @@ class Bench:
             lambda: study.spread(work, items, what), study.device, exact=False
         )
 
+    def is_everywhere(self, label: int) -> bool:
+        """Whether too few images lack the class to give it foreign backgrounds."""
+        return len(self.study.bank.lacking[label]) < FEWEST_IMAGES
+
     def look_at(self, picks: Collection[Pick]) -> None:
         """Add to ``sightings``."""
-
         for found in self.map(self._sight, sorted(by_image(picks)), "Finding objects"):
             self.purse.spent += SIGHTING
             self.sightings |= found
@@ -126,8 +129,7 @@ class Bench:
         scores = self.scores_at(prediction, targets)
         for pick, score, agrees in zip(picks, scores, agreed, strict=True):
             found[pick] = Sighting(score, score > 0 and agrees, {})
-        lacking = self.study.bank.lacking
-        common = [p for p in picks if found[p].recognised and len(lacking[p.label]) < FEWEST_IMAGES]
+        common = [p for p in picks if found[p].recognised and self.is_everywhere(p.label)]
         touching = surroundings(photo, [photo.targets[pick.slot] for pick in common])
         for pick, shares in zip(common, touching, strict=True):
             found[pick] = replace(found[pick], touching=shares)
@@ -173,9 +175,9 @@ class Bench:
 
     def background_trials(self, pick: Pick) -> list[Trial]:
         """The controls' own objects are of a like size, so little of them needs erasing."""
-        areas, bank = self._areas_of(pick.label), self._donor_bank(pick)
-        others = [p for p in bank.picks[pick.label] if p.image != pick.image and p in areas]
-        others.sort(key=lambda other: abs(math.log(areas[other] / areas[pick])))
+        area, bank = self._area(pick), self._donor_bank(pick)
+        others = [p for p in bank.picks[pick.label] if p.image != pick.image and self._area(p)]
+        others.sort(key=lambda other: abs(math.log(self._area(other) / area)))
         alike = others[: max(FEWEST_IMAGES, len(others) // 3)]
         pairs = self._paired((pick.image, pick.slot), alike, bank.lacking[pick.label])
         return [
@@ -217,15 +219,15 @@ class Bench:
         drawn = chance.sample(controls, count), chance.sample(foreigners, count)
         return list(zip(*drawn, strict=True))
 
-    def _areas_of(self, label: int) -> dict[Pick, float]:
-        """Of the class's objects that have pixels, as shares of their images."""
-        bank = self.study.bank
-        for image in {pick.image for pick in bank.picks[label] if pick not in self._areas}:
-            targets = self.study.task.targets(bank.samples[image], self.study.num_classes)
-            for pick in self._picks[image]:
-                region = targets[pick.slot].region
-                self._areas[pick] = float(region.count_nonzero() / region.numel())
-        return {pick: self._areas[pick] for pick in bank.picks[label] if self._areas[pick]}
+    def _area(self, pick: Pick) -> float:
+        """As a share of its image, whose labels are read once for all of its objects."""
+        if pick not in self._areas:
+            sample = self.study.bank.samples[pick.image]
+            targets = self.study.task.targets(sample, self.study.num_classes)
+            for each in self._picks[pick.image]:
+                region = targets[each.slot].region
+                self._areas[each] = float(region.count_nonzero() / region.numel())
+        return self._areas[pick]
 
 
 def surroundings(
@@ -234,12 +236,12 @@ def surroundings(
     """For each target, each other class's share of the pixels near it in ``photo``."""
     if not (photo.targets and targets):
         return [{} for _ in targets]
-    rows = []
+    labels, rows = sorted(photo.labels), []
+    regions = [photo.region_of([label]) for label in labels]
     for target in targets:
-        near = (grown(target.region, _NEARBY) & ~(target.region | erased)).flatten()
-        counts = torch.stack([(region & near).count_nonzero() for region in photo.by_label])
+        near = grown(target.region, _NEARBY) & ~(target.region | erased)
+        counts = torch.stack([(region & near).count_nonzero() for region in regions])
         rows.append(counts / near.count_nonzero().clamp(min=1))
-    labels = sorted(photo.labels)
     return [
         {label: share for label, share in zip(labels, row, strict=True) if label != target.label}
         for target, row in zip(targets, torch.stack(rows).tolist(), strict=True)

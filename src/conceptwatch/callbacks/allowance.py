@@ -32,10 +32,10 @@ def count_pixels(batch: Any) -> int:
         parts = [getattr(batch, name, None) for name in names]
 
     in_columns = max(map(_pixels_in, parts), default=0)
-    if isinstance(batch, list | tuple) and len(batch) > 2:
+    if isinstance(batch, list | tuple) and len(batch) > 2 and not isinstance(batch[0], Tensor):
         # It may have one entry an image, as from a collate function that changes nothing.
         layouts = {tuple(tensors_by_key(row)) for row in batch}
-        if len(layouts) == 1 and not isinstance(batch[0], Tensor):
+        if len(layouts) == 1:
             return max(in_columns, sum(map(count_pixels, batch)))
     return in_columns
 

@@ -20,7 +20,7 @@ from ..tasks import Sample, Task
 from ..tasks.names import ClassNames
 from .concept_log import MOST_OBJECTS, ConceptLog
 from .monitor import Monitor, is_final, require_counts, require_counts_if_given
-from .outlet import moment_of, say
+from .outlet import moment_of
 from .swap_log import SwapLog
 from .team import MEMORY_GB
 
@@ -214,8 +214,7 @@ class ContextBiasMonitor(Monitor):
             criteria = self._swap_log.criteria
             self.report_path = write_report(self._folder, run, criteria, self.verdicts)
         if self.report_path is not None and is_final(trainer):
-            with self._outlet.guard(trainer, "print"):
-                say(trainer.lightning_module, f"all verdicts are in {self.report_path}")
+            self._outlet.tell(trainer, f"all verdicts are in {self.report_path}")
         for verdict in self._changes:
             if self._on_alert is not None:
                 with self._outlet.guard(trainer, "finish on_alert"):

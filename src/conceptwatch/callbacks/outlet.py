@@ -64,14 +64,17 @@ class Outlet:
             f"{name}, which a callback monitors, was not measured and is logged as NaN"
             for name in absent
         ]
-        with self.guard(trainer, "print"):
-            for line in page.news + [line for line in lines if line not in self._said]:
-                say(pl_module, line)
+        self.tell(trainer, *page.news, *(line for line in lines if line not in self._said))
         self._said = lines
         for logger in trainer.loggers if trainer.is_global_zero else ():
             with self.guard(trainer, f"write its pictures to the {type(logger).__name__}"):
                 deliver(logger, page, self._key, moment_of(trainer), self._is_first)
         self._is_first = False
+
+    def tell(self, trainer: Any, *lines: str) -> None:
+        with self.guard(trainer, "print"):
+            for line in lines:
+                say(trainer.lightning_module, line)
 
     def fail(self, trainer: Any, pl_module: Any, error: Exception) -> None:
         self.failure = f"{type(error).__name__}: {error}"

@@ -23,7 +23,6 @@ from ..tasks.infer import infer_task
 from ..tasks.names import ClassNames
 from .allowance import count_pixels
 from .network import find_network
-from .outlet import say
 from .ranks import MeasurementError, gathered, merged, spread
 
 if TYPE_CHECKING:
@@ -112,7 +111,7 @@ class Team:
             return
         try:
             study = self._study(trainer, pl_module)
-            self._fund(trainer, pl_module, study)
+            self._fund(trainer, study)
             self._seconds += time.perf_counter() - started
             outcomes = self._shared_passes(study)
         except Exception as error:
@@ -138,15 +137,14 @@ class Team:
             member._outlet.publish(trainer, pl_module, page)
             member._published(trainer)
 
-    def _fund(self, trainer: Any, pl_module: Any, study: Study) -> None:
+    def _fund(self, trainer: Any, study: Study) -> None:
         trained = gathered(lambda: [m._allowance.trained for m in self._due], trainer.world_size)
         image = fmean([math.prod(sample.size) for sample in study.bank.samples.values()] or [1])
         for member, pixels in zip([*self._due], zip(*trained, strict=True), strict=True):
             if not member._fund(trainer, sum(pixels), image):
                 self._due.remove(member)
-                with member._outlet.guard(trainer, "print"):
-                    name = type(member).__name__
-                    say(pl_module, f"{name} skips a validation to keep to its budget")
+                name = type(member).__name__
+                member._outlet.tell(trainer, f"{name} skips a validation to keep to its budget")
 
     def _shared_passes(self, study: Study) -> list[Outcome]:
         jobs = [member._job(study, self._names()) for member in self._due]

@@ -43,10 +43,9 @@ class Part:
 
 def parts_of(source: Node, whole: WeightedMap) -> list[Part]:
     """``whole(source)`` is the sum of these."""
-    is_plain = isinstance(whole, Convolution) and not whole.transposed and whole.groups == 1
-    if not is_plain or len(source.shape) != 4 or source.raw:
+    is_on_maps = len(source.shape) == 4 and not source.raw
+    if not (is_on_maps and isinstance(whole, Convolution)) or whole.transposed or whole.groups > 1:
         return [Part(source, whole)]
-    assert isinstance(whole, Convolution)
     pieces, parts = _pieces(source), []
     for piece, end in zip(pieces, accumulate(each.shape[1] for each in pieces), strict=True):
         own = whole.with_weight(whole.weight[:, end - piece.shape[1] : end])
