@@ -62,7 +62,7 @@ def test_monitors_share_their_records_and_give_the_same_figures_as_alone(trained
 
 
 def test_one_monitors_fault_spares_the_other(trained, monkeypatch):
-    monkeypatch.setattr("conceptwatch.relevance.replay.Replay.lanes", lambda *_: 1 / 0)
+    monkeypatch.setattr("conceptwatch.relevance.replay.Replay.run", lambda *_: 1 / 0)
     trainer = trainer_with(cw.FaithfulnessMonitor(), cw.ContextBiasMonitor())
     with pytest.warns(RuntimeWarning, match="FaithfulnessMonitor lost the figures"):
         trainer.validate(trained, loader(), verbose=False)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import conceptwatch as cw
 from conceptwatch.relevance.graph import Graph
-from conceptwatch.relevance.tape import Node
+from conceptwatch.tracing.tape import Node
 from tests.networks import Lambda, Skips, conv
 
 from .training import (

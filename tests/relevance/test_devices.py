@@ -19,10 +19,10 @@ from conceptwatch.relevance.budget import Purse
 from conceptwatch.relevance.explainer import record
 from conceptwatch.relevance.forward import Subject
 from conceptwatch.relevance.study import Study
-from conceptwatch.relevance.tape import Node, ancestry
-from conceptwatch.relevance.thrift import Thrift
 from conceptwatch.tasks.bank import Bank
 from conceptwatch.tasks.infer import read_inputs
+from conceptwatch.tracing.tape import Node, ancestry
+from conceptwatch.tracing.thrift import Thrift
 from tests.bias import worlds
 from tests.networks import Lambda, Skips, conv, plain, stripes
 
@@ -158,7 +158,7 @@ def waits(model, images, targets, objects, **options):
 
 
 def test_a_masks_waits_do_not_depend_on_its_objects(monkeypatch):
-    monkeypatch.setattr(graph, "_LANE_ELEMENTS", 1)
+    monkeypatch.setattr(graph, "_BATCH_ELEMENTS", 1)
     model, images = Skips(classes=6), 3 * torch.randn(1, 3, 32, 32)
     model.head.bias = None
     masks = model(images).argmax(1)

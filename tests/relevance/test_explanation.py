@@ -77,7 +77,7 @@ def test_the_choice_of_layers_does_not_change_the_explanation():
 def test_objects_one_at_a_time_give_the_same_as_together(monkeypatch):
     model, batch = Skips(), stripes()
     together = cw.explain(model, *batch)
-    monkeypatch.setattr(graph, "_LANE_ELEMENTS", 1)
+    monkeypatch.setattr(graph, "_BATCH_ELEMENTS", 1)
     assert_same(cw.explain(model, *batch), together)
 
 

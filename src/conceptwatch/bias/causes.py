@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..functional.context import relevance_share
+from ..isolation import isolated
 from ..relevance.atlas import concept_maps
 from ..relevance.budget import CONTEXT_SCORES, HALF_A_PASS, RELEVANCE
 from ..relevance.explainer import Explainer, Trace
-from ..relevance.isolation import isolated
 from ..tasks import Match
 from .audit import SwapTest
 from .decision import FIRST_ROUND

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import SetupError
 from ..relevance.budget import Purse
-from ..relevance.tape import tensors_by_key
+from ..tracing.tape import tensors_by_key
 
 # A forward pass, and a backward pass that takes twice as long.
 _PASSES_A_TRAINING_IMAGE = 3

@@ -14,7 +14,7 @@ from torch.nn.functional import interpolate
 
 from ..errors import SetupError
 from ..relevance.layers import Request
-from ..relevance.tape import tensors_by_key
+from ..tracing.tape import tensors_by_key
 
 # Upsampled maps are made this many values at a time.
 _VALUES_AT_ONCE = 2**21

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, affine
 
+from ..batching import BatchSize
 from ..errors import SetupError
-from ..relevance.batching import Batches
+from ..isolation import isolated
 from ..relevance.explainer import Explainer, Method, records_probabilities
 from ..relevance.forward import Subject, full_precision
-from ..relevance.isolation import isolated
 from ..relevance.layers import parse_layers
 from ..relevance.outputs import in_unit_range, sums_to_one
 from ..tasks import Prediction, Sample, Task
@@ -86,7 +86,7 @@ class Mapper:
     ) -> None:
         self._subject, self._task, self._settings = subject, task, settings
         self.layers, self._progress = layers, progress
-        self._batches = Batches(settings.batch_size or _MOST_AT_ONCE)
+        self._batch_size = BatchSize(settings.batch_size or _MOST_AT_ONCE)
         self._squashed: bool | None = None
         self.passes = 0
 
@@ -229,7 +229,7 @@ class Mapper:
             return self._task.predict_all(self._subject.model, images, sample)
 
         for maps in activations.maps(numbers, self._settings.images_at_once(sample.size)):
-            parts = self._batches.map(partial(answers, maps), len(maps))
+            parts = self._batch_size.map(partial(answers, maps), len(maps))
             yield from zip(maps, chain.from_iterable(parts), strict=True)
             self.passes += len(maps)
             self._progress(len(maps))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..errors import SetupError
+from ..isolation import isolated
 from ..relevance.explainer import Method, Trace
-from ..relevance.isolation import isolated
 from ..relevance.recipe import Rule, RuleName
-from ..relevance.tape import ancestry
 from ..tasks import Match
+from ..tracing.tape import ancestry
 
 Ranking = Literal[
     "zplus", "gamma", "epsilon", "gradient", "max_activation", "mean_activation", "random"

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..functional.context import object_context, relevance_share
+from ..isolation import isolated
 from ..tasks import Match, Sample
 from ..tasks.bank import Pick
 from .budget import HALF_A_PASS, RELEVANCE
 from .explainer import Explainer, Trace
-from .isolation import isolated
 from .study import Study, by_image
 from .summary import Concept, concept_of
 from .survey import Measured, matches_of

@@ -15,7 +15,7 @@ from .graph import Graph
 from .layers import Layer
 from .rules.elementwise import sign_of
 
-#: For each conditioned layer, lanes × channels: true for the concepts that pass in that lane.
+#: For each conditioned layer, batch × channels: true for the concepts that pass in that row.
 Conditions = Mapping[str, Tensor]
 
 
@@ -33,7 +33,7 @@ class Attribution(ABC):
     def heatmaps(
         self, match: Match, conditions: Conditions, known: Mapping[int, Tensor] | None = None
     ) -> Tensor:
-        """Equation 3: lanes × height × width. ``known`` may give this object's ``relevance``."""
+        """Equation 3: batch × height × width. ``known`` may give this object's ``relevance``."""
 
     def concept_heatmaps(
         self,
@@ -84,7 +84,7 @@ class Propagation(Attribution):
         def filtered(part: slice) -> Tensor:
             return self._filtered(reached, order, {k: v[part] for k, v in conditions.items()})
 
-        return torch.cat([*self.graph.lanes.map(filtered, len(conditions[order[0]]))])
+        return torch.cat([*self.graph.batch_size.map(filtered, len(conditions[order[0]]))])
 
     def _filtered(
         self, relevance: Mapping[int, Tensor], order: list[str], conditions: Conditions
@@ -97,19 +97,19 @@ class Propagation(Attribution):
             relevance = {n: layer.select(n, r, conditions[name]) for n, r in relevance.items()}
         return self._at_image(relevance, len(conditions[order[0]]))
 
-    def _at_image(self, starts: Mapping[int, Tensor], lanes: int) -> Tensor:
+    def _at_image(self, starts: Mapping[int, Tensor], count: int) -> Tensor:
         for _, relevance in self.graph.backward(starts, [self.graph.image]):
             return relevance.sum(1)
-        return self._blank.new_zeros(lanes, *self.graph.shapes[self.graph.image][1:])
+        return self._blank.new_zeros(count, *self.graph.shapes[self.graph.image][1:])
 
     def _start(self, matches: Sequence[Match]) -> dict[int, Tensor]:
-        start = start_lanes(matches, self._blank)
+        start = start_relevance(matches, self._blank)
         return {self.graph.scores: start if self._signs is None else start.mul_(self._signs)}
 
 
-def start_lanes(matches: Sequence[Match], scores: Tensor) -> Tensor:
+def start_relevance(matches: Sequence[Match], scores: Tensor) -> Tensor:
     """objects × the scores' shape: where each object's relevance starts."""
     start = scores.new_zeros(len(matches), *scores.shape)
-    for lane, match in zip(start, matches, strict=True):
-        lane[match.index] = match.start
+    for row, match in zip(start, matches, strict=True):
+        row[match.index] = match.start
     return start

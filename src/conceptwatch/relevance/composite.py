@@ -15,11 +15,11 @@ from zennit.core import Composite
 from zennit.rules import Pass
 
 from ..errors import SetupError
+from ..isolation import evaluating
 from ..tasks import Match, Sample, Task
-from .attribution import Attribution, Conditions, start_lanes
+from .attribution import Attribution, Conditions, start_relevance
 from .forward import full_precision
 from .graph import Graph
-from .isolation import evaluating
 from .layers import Layer
 
 
@@ -98,7 +98,7 @@ class CompositeAttribution(Attribution):
                     [{}],
                     self._composite,
                     record_layer=list(self.layers),
-                    init_rel=start_lanes([match], self._scores)[None],
+                    init_rel=start_relevance([match], self._scores)[None],
                     exclude_parallel=False,
                 )
                 for match in matches
@@ -113,16 +113,16 @@ class CompositeAttribution(Attribution):
         self, match: Match, conditions: Conditions, known: Mapping[int, Tensor] | None = None
     ) -> Tensor:
         order = self.from_output_to_input(conditions)
-        lanes = [
-            {"y": [0]} | {name: conditions[name][lane].nonzero()[:, 0].tolist() for name in order}
-            for lane in range(len(conditions[order[0]]) if order else 1)
+        batch = [
+            {"y": [0]} | {name: conditions[name][row].nonzero()[:, 0].tolist() for name in order}
+            for row in range(len(conditions[order[0]]) if order else 1)
         ]
         with self._running():
             results = self._crp.generate(
                 self._image.clone().requires_grad_(),
-                lanes,
+                batch,
                 self._composite,
-                init_rel=start_lanes([match], self._scores)[None],
+                init_rel=start_relevance([match], self._scores)[None],
                 batch_size=1,
                 verbose=False,
             )

@@ -12,11 +12,11 @@ from torch.nn.functional import adaptive_avg_pool2d
 from ..errors import SetupError
 from ..functional.context import background_share, object_context
 from ..tasks import Match
+from ..tracing.tape import WEIGHTED, Node
 from .attribution import Attribution
 from .graph import Graph
 from .layers import Layer
 from .recipe import Recipe, Rule
-from .tape import WEIGHTED, Node
 
 _HEATMAPS_AT_ONCE = 32
 
@@ -55,11 +55,11 @@ class OnePass:
         masks = [match.background for match in matches]
         if not relevance.keys() <= self._valid_shares.keys():
             masks.append(matches[0].valid)
-        lanes = _as_images(masks, self._graph, self._like)
+        batch = _as_images(masks, self._graph, self._like)
         masses = {
-            name: lanes.new_zeros(2, count, layer.channels) for name, layer in self._layers.items()
+            name: batch.new_zeros(2, count, layer.channels) for name, layer in self._layers.items()
         }
-        for node, shares in self._graph.push(lanes, relevance.keys()):
+        for node, shares in self._graph.jvp(batch, relevance.keys()):
             if len(shares) > count:
                 self._valid_shares[node] = shares[count:].clone()
             for name, layer in self._layers.items():
@@ -84,7 +84,7 @@ class PerConcept:
             ranked = sums.argsort(dim=1, descending=True, stable=True)[:, : self._concepts]
             scores[name] = torch.full_like(sums, torch.nan)
             for row, match in enumerate(matches):
-                own = {node: lanes[row : row + 1] for node, lanes in relevance.items()}
+                own = {node: batch[row : row + 1] for node, batch in relevance.items()}
                 for start in range(0, ranked.shape[1], _HEATMAPS_AT_ONCE):
                     concepts = ranked[row, start : start + _HEATMAPS_AT_ONCE]
                     maps = self._attribution.concept_heatmaps(match, name, concepts, own)
@@ -137,9 +137,9 @@ class Latent:
         return scores
 
     def _as_the_network_sees(self, masks: list[Tensor]) -> Tensor:
-        """lanes × 1 × height × width, after any resizing and padding inside the model."""
+        """batch × 1 × height × width, after any resizing and padding inside the model."""
         graph = self._preparation
-        [(_, moved)] = graph.push(_as_images(masks, graph, self._like), [graph.scores])
+        [(_, moved)] = graph.jvp(_as_images(masks, graph, self._like), [graph.scores])
         return moved.flatten(1, -3).mean(1, keepdim=True)
 
 

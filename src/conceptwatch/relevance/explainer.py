@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from ..errors import SetupError
+from ..isolation import isolated
 from ..tasks import Match, Prediction, Sample, Task
+from ..tracing.tape import Node, ancestry
 from .attribution import Attribution, Propagation
 from .context import Estimator, Latent, OnePass, PerConcept, channel_sums
 from .forward import Recording, Subject
 from .graph import Graph
-from .isolation import isolated
 from .layers import Request, default_layers, find_layers, norms_after, parse_layers
 from .outputs import gives_probabilities
 from .recipe import Rule, RuleName
-from .tape import Node, ancestry
 
 if TYPE_CHECKING:
     from .composite import ModelCopy
@@ -91,7 +91,7 @@ class Trace:
 
         with isolated(self.like.device):
             empty = {name: self.like.new_zeros(0, layer.channels) for name, layer in layers.items()}
-            parts = [(empty, empty), *self.attribution.graph.lanes.map(score, len(matches))]
+            parts = [(empty, empty), *self.attribution.graph.batch_size.map(score, len(matches))]
             return _joined([sums for sums, _ in parts]), _joined([scores for _, scores in parts])
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SetupError
+from ..isolation import isolated
 from ..tasks import Match, Task
 from ..tasks.infer import read_inputs
 from .attribution import Attribution
 from .explainer import EstimatorName, Explainer, Method, traces
 from .forward import Subject
-from .isolation import isolated
 from .recipe import Rule, RuleName
 
 Concepts = int | Sequence[int] | Tensor

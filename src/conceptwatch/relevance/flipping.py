@@ -7,16 +7,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..batching import BatchSize
 from ..tasks import Match
-from .attribution import start_lanes
-from .batching import Batches
+from ..tracing.tape import Node
+from .attribution import start_relevance
 from .explainer import Trace
 from .forward import Subject
 from .outputs import after_last_weights
 from .replay import Replay
 from .rules.elementwise import SQUASHING
 from .rules.products import is_probability
-from .tape import Node
 
 
 class Flipper:
@@ -24,7 +24,7 @@ class Flipper:
 
     def __init__(self, subject: Subject, trace: Trace, match: Match) -> None:
         self._subject, self._layers = subject, trace.attribution.layers
-        self._batches = Batches((trace.attribution.graph.lanes.size + 1) // 2)
+        self._batch_size = BatchSize((trace.attribution.graph.batch_size.size + 1) // 2)
         logits, weights = subject.call(partial(_class_logit, trace, match), trace.like.device)
         self._replay = Replay(logits)
         self._places = weights.nonzero(as_tuple=True)
@@ -37,24 +37,24 @@ class Flipper:
 
         def run(part: slice) -> Tensor:
             changes = {node: partial(found.select, node, chosen=kept[part]) for node in found.axes}
-            return self._read(self._replay.lanes(changes)).expand(len(kept[part]))
+            return self._read(self._replay.run(changes)).expand(len(kept[part]))
 
         return self._subject.call(
-            lambda: torch.cat([*self._batches.map(run, len(kept))]), kept.device
+            lambda: torch.cat([*self._batch_size.map(run, len(kept))]), kept.device
         )
 
-    def _read(self, lanes: Tensor) -> Tensor:
-        return self._weights @ lanes.movedim(0, -1)[self._places]
+    def _read(self, batch: Tensor) -> Tensor:
+        return self._weights @ batch.movedim(0, -1)[self._places]
 
 
 def _class_logit(trace: Trace, match: Match) -> tuple[Node, Tensor]:
     """The node that holds the object's logits, and the weight of each of its entries."""
     output = trace.output
-    start = start_lanes([match], output.tensor)
+    start = start_relevance([match], output.tensor)
     if trace.prediction.holds_probabilities or is_probability(output):
         squashing = {n.index: n for n in after_last_weights(output) if n.operation in SQUASHING}
         reached = trace.attribution.graph.backward({output.index: start}, squashing)
-        weights = {index: lanes[0].abs() for index, lanes in reached if lanes.any()}
+        weights = {index: batch[0].abs() for index, batch in reached if batch.any()}
         if weights:
             # FCOS has a second sigmoid, for centreness, which is smaller and comes later.
             index = max(weights, key=lambda index: (weights[index].numel(), -index))

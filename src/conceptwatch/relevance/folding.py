@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..tracing.tape import LAYER, VIEW, Node, value_of
 from .rules.maps import Convolution
 from .rules.mixing import batch_norm_terms
 from .rules.weighted import WeightedLayer, read_layer
-from .tape import LAYER, VIEW, Node, value_of
 
 _UNCHANGED = frozenset({LAYER, "clone", "_to_copy"})
 

@@ -13,12 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 from ..errors import SetupError
+from ..isolation import evaluating, isolated
 from ..tasks import Prediction, Sample, Task
-from .isolation import evaluating, isolated
+from ..tracing.recorder import HALF_PRECISION, FullPrecision, Recorder
+from ..tracing.tape import Node, Signature, map_nested, tensors_by_key, varies
 from .recipe import Recipe, Rule
-from .recorder import HALF_PRECISION, FullPrecision, Recorder
 from .rules.registry import module_operation
-from .tape import Node, Signature, map_nested, tensors_by_key, varies
 
 Output = TypeVar("Output")
 

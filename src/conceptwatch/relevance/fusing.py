@@ -9,11 +9,11 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from ..tracing.tape import LAYER, Node
 from .rules.maps import Convolution, channels_last
 from .rules.mixing import batch_norm_terms
 from .rules.parts import parts_of
 from .rules.weighted import read_layer
-from .tape import LAYER, Node
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class FusedConvolution:
     def __call__(self, changed: Mapping[Node, Tensor]) -> Tensor:
         count = max(map(len, changed.values()))
         inputs = (channels_last(changed[s].expand(count, *s.shape)) for s in self.sources)
-        lanes = self.maps[0].apply(next(inputs), self.bias)
+        batch = self.maps[0].apply(next(inputs), self.bias)
         for linear, further in zip(self.maps[1:], inputs, strict=True):
-            lanes += linear.apply(further)
+            batch += linear.apply(further)
         if self.rest is not None:
-            lanes += self.rest
-        return lanes.relu_() if self.last.operation == "relu" else lanes
+            batch += self.rest
+        return batch.relu_() if self.last.operation == "relu" else batch
 
 
 def fused(

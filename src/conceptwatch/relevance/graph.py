@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from ..batching import BatchSize
 from ..errors import SetupError
-from .batching import Batches
+from ..tracing.tape import IMAGE, LAYER, VIEW, WRITE, Node, ancestry, varies
 from .folding import Folding
 from .recipe import Recipe
 from .rules.elementwise import Scaled
@@ -18,11 +19,10 @@ from .rules.gradient import gradient_step
 from .rules.registry import RULES, no_rule
 from .rules.step import Step
 from .rules.weighted import weighted_step
-from .tape import IMAGE, LAYER, VIEW, WRITE, Node, ancestry, varies
 
 _SAME_UNDER_ALL_RULES = frozenset({VIEW, WRITE, LAYER, "cat", "clone", "_to_copy", "copy"})
-# Lanes times the largest tensor stays under this many elements, which bounds the working memory.
-_LANE_ELEMENTS = 2**22
+# A batch of the largest tensor stays under this many elements, which bounds the working memory.
+_BATCH_ELEMENTS = 2**22
 
 
 class Graph:
@@ -49,14 +49,16 @@ class Graph:
             if node.index in self.shapes:
                 step = self.steps[node.index] = _step_for(node, folding, recipe)
                 self.shapes.update(zip(step.sources, step.source_shapes, strict=True))
-        self.lanes = Batches(max(1, _LANE_ELEMENTS // max(map(math.prod, self.shapes.values()))))
+        self.batch_size = BatchSize(
+            max(1, _BATCH_ELEMENTS // max(map(math.prod, self.shapes.values())))
+        )
 
     def backward(
         self, starts: Mapping[int, Tensor], wanted: Collection[int]
     ) -> Iterator[tuple[int, Tensor]]:
         """Equations 1 and 2: yields each wanted node that relevance reaches, with that relevance.
 
-        Tensors are (lanes, *node's shape).
+        Tensors are (batch, *node's shape).
         """
         leads_to_wanted = set(wanted)
         for index, step in reversed(self.steps.items()):
@@ -77,8 +79,8 @@ class Graph:
                 if source in leads_to_wanted and (not selective or _has_mass(part)):
                     waiting[source] = waiting[source] + part if source in waiting else part
 
-    def push(self, masks: Tensor, wanted: Collection[int]) -> Iterator[tuple[int, Tensor]]:
-        """The transpose of ``backward``, from (lanes, *image's shape) up to each wanted node.
+    def jvp(self, masks: Tensor, wanted: Collection[int]) -> Iterator[tuple[int, Tensor]]:
+        """The transpose of ``backward``, from (batch, *image's shape) up to each wanted node.
 
         It yields, for every neuron, the share of its relevance that would land inside each mask.
         """
@@ -93,7 +95,7 @@ class Graph:
             if index not in readers:
                 continue
             if step.sources and 0 not in self.shapes[index]:
-                shares[index] = step.push([shares[source] for source in step.sources])
+                shares[index] = step.jvp([shares[source] for source in step.sources])
             else:
                 shares[index] = masks.new_zeros(len(masks), *self.shapes[index])
             if index in wanted:
@@ -130,8 +132,8 @@ class Graph:
         return not reached.isdisjoint(earlier)
 
 
-def _has_mass(lanes: Tensor) -> bool:
-    return bool(lanes.numel() and (lanes.sum() != 0 or lanes.any()))
+def _has_mass(batch: Tensor) -> bool:
+    return bool(batch.numel() and (batch.sum() != 0 or batch.any()))
 
 
 def _step_for(node: Node, folding: Folding, recipe: Recipe) -> Step:

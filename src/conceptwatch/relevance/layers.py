@@ -12,8 +12,8 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from ..errors import SetupError
+from ..tracing.tape import MATRIX_PRODUCTS, WEIGHTED, Node
 from .graph import Graph
-from .tape import MATRIX_PRODUCTS, WEIGHTED, Node
 
 DEFAULT_LAYER_COUNT = 3
 Output = TypeVar("Output")
@@ -26,16 +26,16 @@ class Layer:
     channels: int
     axes: dict[int, int]
 
-    def per_channel(self, node: int, lanes: Tensor) -> Tensor:
-        """(lanes, *node's shape) → lanes × channels, summed over all places."""
-        others = [axis for axis in range(1, lanes.ndim) if axis != self.axes[node] + 1]
-        return lanes.sum(others) if others else lanes
+    def per_channel(self, node: int, batch: Tensor) -> Tensor:
+        """(batch, *node's shape) → batch × channels, summed over all places."""
+        others = [axis for axis in range(1, batch.ndim) if axis != self.axes[node] + 1]
+        return batch.sum(others) if others else batch
 
-    def select(self, node: int, lanes: Tensor, chosen: Tensor) -> Tensor:
-        """The filter of equation 3. ``chosen`` is lanes × channels, true for those that pass."""
-        shape = [len(chosen)] + [1] * (lanes.ndim - 1)
+    def select(self, node: int, batch: Tensor, chosen: Tensor) -> Tensor:
+        """The filter of equation 3. ``chosen`` is batch × channels, true for those that pass."""
+        shape = [len(chosen)] + [1] * (batch.ndim - 1)
         shape[self.axes[node] + 1] = self.channels
-        return lanes * chosen.view(shape)
+        return batch * chosen.view(shape)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from ..tracing.tape import WEIGHTED, Node, ancestry, varies
 from .rules.elementwise import SQUASHING
 from .rules.products import is_probability
-from .tape import WEIGHTED, Node, ancestry, varies
 
 _BOUNDING = SQUASHING | {"exp", "hardsigmoid", "tanh", "erf", "clamp", "clamp_max", "hardtanh"}
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..errors import SetupError
-from .windows import Window
+from ..tracing.windows import Window
 
 RuleName = Literal["zplus", "gamma", "epsilon", "gradient"]
 Prepared = TypeVar("Prepared")

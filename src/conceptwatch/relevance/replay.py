@@ -14,10 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .fusing import FusedConvolution, fused
-from .outputs import after_last_weights
-from .rules.mixing import batch_norm_terms
-from .tape import (
+from ..tracing.tape import (
     LAYER,
     MATRIX_PRODUCTS,
     VIEW,
@@ -27,8 +24,11 @@ from .tape import (
     find_nested,
     map_nested,
 )
+from .fusing import FusedConvolution, fused
+from .outputs import after_last_weights
+from .rules.mixing import batch_norm_terms
 
-# These treat each entry of the first axis alone, so the lanes can join that axis.
+# These treat each entry of the first axis alone, so the batch can join that axis.
 _BY_IMAGE = frozenset(
     {
         *("convolution", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"),
@@ -58,7 +58,7 @@ def _sources(node: Node) -> list[Node]:
 
 
 class Replay:
-    """Computes ``output`` again. Tensors are (lanes, *node's shape), one lane for each variant."""
+    """Computes ``output`` again. Tensors are (batch, *node's shape), one row for each variant."""
 
     def __init__(self, output: Node) -> None:
         self.output = output
@@ -68,8 +68,8 @@ class Replay:
         self._planned_for: set[int] = set()
         self._plan: list[_Step] = []
 
-    def lanes(self, changes: Mapping[int, Callable[[Tensor], Tensor]]) -> Tensor:
-        """``changes`` maps a node's index to a function from its lanes to the changed lanes."""
+    def run(self, changes: Mapping[int, Callable[[Tensor], Tensor]]) -> Tensor:
+        """``changes`` maps a node's index to a function from its batch to the changed batch."""
         if self._planned_for != changes.keys():
             self._planned_for, self._plan = set(changes), self._steps(changes.keys())
         values: dict[Node, Tensor] = {}
@@ -143,61 +143,61 @@ class Replay:
         return node.indices is not None and (picks_class or node.operation in ("topk", "sort"))
 
     def _compute(self, node: Node, changed: dict[Node, Tensor]) -> Tensor:
-        count = max((len(lanes) for lanes in changed.values()), default=1)
+        count = max((len(batch) for batch in changed.values()), default=1)
 
-        def lanes_of(source: Node) -> Tensor:
+        def batch_of(source: Node) -> Tensor:
             if source not in changed:
                 source.hold(source.tensor)  # Every variant reads it again.
-            lanes = changed[source] if source in changed else source.tensor[None]
-            return lanes.expand(count, *source.shape)
+            batch = changed[source] if source in changed else source.tensor[None]
+            return batch.expand(count, *source.shape)
 
         if not changed or 0 in node.shape:
-            return lanes_of(node)
+            return batch_of(node)
         if node.operation == LAYER:
-            return lanes_of(node.first)
+            return batch_of(node.first)
         if node.operation == VIEW:
-            memory = node.first.window.spread(lanes_of(node.first))
+            memory = node.first.window.spread(batch_of(node.first))
             return node.window.read(memory)
         if node.operation == WRITE:
-            return _written(node, lanes_of)
+            return _written(node, batch_of)
         if self._is_choice(node):
             assert node.indices is not None
             axis = node.arguments.get("dim", -1) % len(node.first.shape)
             dropped = len(node.shape) < len(node.first.shape)
             chosen = node.indices.tensor.unsqueeze(axis) if dropped else node.indices.tensor
-            taken = lanes_of(node.first).gather(axis + 1, chosen.expand(count, *chosen.shape))
+            taken = batch_of(node.first).gather(axis + 1, chosen.expand(count, *chosen.shape))
             return taken.view(count, *node.shape)
-        return _batched(node, list(changed), lanes_of)
+        return _batched(node, list(changed), batch_of)
 
 
-def _written(node: Node, lanes_of: Callable[[Node], Tensor]) -> Tensor:
+def _written(node: Node, batch_of: Callable[[Node], Tensor]) -> Tensor:
     whole, part = node.window, node.arguments["part"]
-    before = lanes_of(node.arguments["base"] or node)
+    before = batch_of(node.arguments["base"] or node)
     memory = whole.spread(before).clone(memory_format=torch.contiguous_format)
-    part.window.read(memory).copy_(lanes_of(part))
+    part.window.read(memory).copy_(batch_of(part))
     return whole.read(memory)
 
 
-def _batched(node: Node, changed: list[Node], lanes_of: Callable[[Node], Tensor]) -> Tensor:
+def _batched(node: Node, changed: list[Node], batch_of: Callable[[Node], Tensor]) -> Tensor:
     assert node.signature is not None
     bind = partial(node.bind, keep=lambda tensor: tensor)
     if variables := _joined_arguments(node, changed):
-        lanes = [lanes_of(source) for source in variables]
+        batch = [batch_of(source) for source in variables]
         joined = (
-            each.flatten(0, 1).contiguous(memory_format=torch.channels_last) for each in lanes
+            each.flatten(0, 1).contiguous(memory_format=torch.channels_last) for each in batch
         )
-        return bind(variables)(*joined).unflatten(0, (len(lanes[0]), -1))
+        return bind(variables)(*joined).unflatten(0, (len(batch[0]), -1))
     written = node.signature.written
     is_pointwise = torch.Tag.pointwise in getattr(node.signature.function, "tags", ())
     if (is_pointwise or node.operation in _VECTORISED) and written in (None, "self"):
         variables = list(dict.fromkeys([*changed, *([node.first] if written else [])]))
-        return torch.vmap(bind(variables))(*map(lanes_of, variables))
+        return torch.vmap(bind(variables))(*map(batch_of, variables))
     function = bind(changed)
-    return torch.stack([function(*lane) for lane in zip(*map(lanes_of, changed), strict=True)])
+    return torch.stack([function(*row) for row in zip(*map(batch_of, changed), strict=True)])
 
 
 def _joined_arguments(node: Node, changed: list[Node]) -> list[Node]:
-    """The arguments whose first axis can take the lanes; none if the operation would mix them."""
+    """The arguments whose first axis can take the batch; none if the operation would mix them."""
     if node.operation == "cat" and node.arguments.get("dim", 0) % len(node.shape):
         variables = list(dict.fromkeys(node.first))
     elif changed == [node.first] and (node.operation in _BY_IMAGE or batch_norm_terms(node)):

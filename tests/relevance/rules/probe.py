@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 import conceptwatch as cw
+from conceptwatch.isolation import isolated
 from conceptwatch.relevance.forward import Subject
 from conceptwatch.relevance.graph import Graph
-from conceptwatch.relevance.isolation import isolated
 from conceptwatch.relevance.recipe import Recipe
 from tests.networks import Lambda
 
@@ -28,9 +28,9 @@ class Probe:
             self.graph = Graph(scores, recording.recorder.image, recipe)
         self.source = recording.calls["1"][0][""].index
 
-    def backward(self, lanes):
+    def backward(self, batch):
         with torch.no_grad():
-            return dict(self.graph.backward({self.graph.scores: lanes}, [self.source]))[self.source]
+            return dict(self.graph.backward({self.graph.scores: batch}, [self.source]))[self.source]
 
 
 def contributions(linear, x):
@@ -62,25 +62,25 @@ def by_formula(rule, z, bias, relevance, mixing=False):
 
 def assert_rule(operation, rule, x, mixing=False, formula_for=None):
     probe = Probe(operation, x, rule)
-    lanes = torch.randn(2, *probe.output.shape, dtype=torch.float64)
+    batch = torch.randn(2, *probe.output.shape, dtype=torch.float64)
     z, bias, jacobian = contributions(formula_for or operation, x)
-    for lane, actual in zip(lanes, probe.backward(lanes), strict=True):
+    for row, actual in zip(batch, probe.backward(batch), strict=True):
         if rule == "gradient":
-            expected = jacobian.T @ lane.flatten()
+            expected = jacobian.T @ row.flatten()
         else:
-            expected = by_formula(rule, z, bias, lane, mixing)
+            expected = by_formula(rule, z, bias, row, mixing)
         torch.testing.assert_close(actual.flatten(), expected, rtol=1e-7, atol=1e-8)
     if rule == "zplus":
-        assert_push_is_transpose(probe, x)
+        assert_jvp_is_transpose(probe, x)
 
 
-def assert_push_is_transpose(probe, x):
+def assert_jvp_is_transpose(probe, x):
     graph = probe.graph
     relevance = torch.rand(2, *probe.output.shape, dtype=torch.float64)
     masks = torch.rand(2, *x.shape[1:], dtype=torch.float64)
     with torch.no_grad():
         [(_, at_image)] = graph.backward({graph.scores: relevance}, [graph.image])
-        [(_, shares)] = graph.push(masks, [graph.scores])
+        [(_, shares)] = graph.jvp(masks, [graph.scores])
     assert at_image.min() >= 0
     torch.testing.assert_close(
         (at_image * masks).flatten(1).sum(1), (relevance * shares).reshape(2, -1).sum(1)

@@ -23,8 +23,8 @@ KEEPERS = [
 @pytest.mark.parametrize("module", KEEPERS, ids=str)
 def test_each_value_keeps_its_relevance(module):
     probe = Probe(module, signed(4, 5, 6))
-    lanes = torch.rand(2, 1, 4, 5, 6, dtype=torch.float64)
-    torch.testing.assert_close(probe.backward(lanes), lanes)
+    batch = torch.rand(2, 1, 4, 5, 6, dtype=torch.float64)
+    torch.testing.assert_close(probe.backward(batch), batch)
 
 
 @pytest.mark.parametrize("rule", ["gamma", "epsilon"])

@@ -22,14 +22,14 @@ from .probe import Probe, assert_rule, signed
 )
 def test_the_signal_takes_all_and_the_gate_nothing(gated):
     probe = Probe(lambda x: gated(*x.chunk(2, 1)), signed(4, 5, 6))
-    lanes = torch.rand(2, 1, 2, 5, 6, dtype=torch.float64)
-    torch.testing.assert_close(probe.backward(lanes), torch.cat([lanes, 0 * lanes], 2))
+    batch = torch.rand(2, 1, 2, 5, 6, dtype=torch.float64)
+    torch.testing.assert_close(probe.backward(batch), torch.cat([batch, 0 * batch], 2))
 
 
 def test_equal_factors_get_half_each():
     probe = Probe(lambda x: x[:, :2] * F.gelu(x[:, 2:]), signed(4, 5, 6))
-    lanes = torch.rand(2, 1, 2, 5, 6, dtype=torch.float64)
-    torch.testing.assert_close(probe.backward(lanes), torch.cat([lanes, lanes], 2) / 2)
+    batch = torch.rand(2, 1, 2, 5, 6, dtype=torch.float64)
+    torch.testing.assert_close(probe.backward(batch), torch.cat([batch, batch], 2) / 2)
 
 
 @pytest.mark.parametrize("rule", ["zplus", "gamma", "epsilon"])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from .probe import Probe, assert_push_is_transpose, signed
+from .probe import Probe, assert_jvp_is_transpose, signed
 
 
 def paste_on_canvas(x):
@@ -65,8 +65,8 @@ MOVES = {
 def test_relevance_returns_to_where_each_value_came_from(name, rule):
     x = signed(4, 5, 6)
     probe = Probe(MOVES[name], x, rule)
-    lanes = torch.rand(2, *probe.output.shape, dtype=torch.float64)
-    for lane, actual in zip(lanes, probe.backward(lanes), strict=True):
-        torch.testing.assert_close(actual, torch.autograd.functional.vjp(MOVES[name], x, lane)[1])
+    batch = torch.rand(2, *probe.output.shape, dtype=torch.float64)
+    for row, actual in zip(batch, probe.backward(batch), strict=True):
+        torch.testing.assert_close(actual, torch.autograd.functional.vjp(MOVES[name], x, row)[1])
     if rule == "zplus":
-        assert_push_is_transpose(probe, x)
+        assert_jvp_is_transpose(probe, x)

@@ -7,7 +7,7 @@ from tests.networks import Lambda, conv, norm
 
 from .probe import (
     Probe,
-    assert_push_is_transpose,
+    assert_jvp_is_transpose,
     assert_rule,
     by_formula,
     contributions,
@@ -101,7 +101,7 @@ def test_a_layer_on_joined_or_enlarged_maps_follows_the_formula(copies, rule):
         on_copies = by_formula(rule, *contributions(layer, copy(x))[:2], relevance)
         torch.testing.assert_close(probe.backward(relevance[None]).flatten(), on_copies @ origins)
         if rule == "zplus":
-            assert_push_is_transpose(probe, x)
+            assert_jvp_is_transpose(probe, x)
 
 
 @pytest.mark.parametrize("rule", ["zplus", "gamma", "epsilon"])

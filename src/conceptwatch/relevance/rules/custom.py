@@ -7,9 +7,9 @@ from typing import Literal
 from torch import nn
 
 from ...errors import SetupError
+from ...tracing.recorder import operation_name
+from ...tracing.tape import Node
 from ..recipe import Recipe
-from ..recorder import operation_name
-from ..tape import Node
 from .elementwise import pass_through, stop
 from .mixing import average
 from .registry import MODULE_OPERATIONS, RULES, StepMaker

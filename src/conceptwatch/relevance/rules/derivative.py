@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ...tracing.tape import Node
 from ..recipe import Recipe
-from ..tape import Node
 from .step import Step
 
 
@@ -40,19 +40,19 @@ class Derivative(Step):
     def backward(self, relevance: Tensor) -> list[Tensor]:
         if not self._output.requires_grad:
             return [relevance.new_zeros(len(relevance), *shape) for shape in self.source_shapes]
-        lanes = [
+        batch = [
             torch.autograd.grad(
-                self._output, self._inputs, lane, retain_graph=True, materialize_grads=True
+                self._output, self._inputs, row, retain_graph=True, materialize_grads=True
             )
-            for lane in relevance
+            for row in relevance
         ]
-        return [torch.stack(gradients) for gradients in zip(*lanes, strict=True)]
+        return [torch.stack(gradients) for gradients in zip(*batch, strict=True)]
 
-    def push(self, shares: list[Tensor]) -> Tensor:
+    def jvp(self, shares: list[Tensor]) -> Tensor:
         blank, gradients = self._transposed
         return torch.stack(
             [
-                torch.autograd.grad(gradients, blank, lane, retain_graph=True)[0]
-                for lane in zip(*shares, strict=True)
+                torch.autograd.grad(gradients, blank, row, retain_graph=True)[0]
+                for row in zip(*shares, strict=True)
             ]
         )

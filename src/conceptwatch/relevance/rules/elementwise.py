@@ -8,10 +8,10 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
+from ...tracing.tape import LAYER, Node, varies
 from ..recipe import Recipe
-from ..tape import LAYER, Node, varies
 from .registry import rule_for
-from .step import Step, broadcast_lanes, sum_lanes_to
+from .step import Step, broadcast_batch, sum_batch_to
 
 Factors = Sequence[Tensor | float]
 SQUASHING = frozenset({"sigmoid", "_softmax", "_safe_softmax"})
@@ -35,15 +35,15 @@ class Scaled(Step):
 
     def backward(self, relevance: Tensor) -> list[Tensor]:
         pairs = zip(self._factors, self.source_shapes, strict=True)
-        return [sum_lanes_to(times(factor, relevance), shape) for factor, shape in pairs]
+        return [sum_batch_to(times(factor, relevance), shape) for factor, shape in pairs]
 
-    def push(self, shares: list[Tensor]) -> Tensor:
+    def jvp(self, shares: list[Tensor]) -> Tensor:
         pairs = zip(self._factors, shares, strict=True)
-        return reduce(torch.add, (times(f, broadcast_lanes(s, self._shape)) for f, s in pairs))
+        return reduce(torch.add, (times(f, broadcast_batch(s, self._shape)) for f, s in pairs))
 
 
-def times(factor: Tensor | float, lanes: Tensor) -> Tensor:
-    return lanes if not isinstance(factor, Tensor) and factor == 1 else factor * lanes
+def times(factor: Tensor | float, batch: Tensor) -> Tensor:
+    return batch if not isinstance(factor, Tensor) and factor == 1 else factor * batch
 
 
 @rule_for(LAYER, "clone", "_to_copy", "alias_copy", "native_dropout", "nan_to_num")

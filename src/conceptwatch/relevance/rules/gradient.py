@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ...tracing.tape import CONVOLUTIONS, Node
 from ..recipe import Recipe
-from ..tape import CONVOLUTIONS, Node
 from .derivative import Derivative
 from .elementwise import Scaled
 from .mixing import batch_norm_terms

@@ -1,4 +1,4 @@
-"""Linear maps that act on all lanes at once, each with its transpose."""
+"""Linear maps that act on a whole batch at once, each with its transpose."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .step import broadcast_lanes, sum_lanes_to
+from .step import broadcast_batch, sum_batch_to
 
 
 class LinearMap(Protocol):
-    def apply(self, lanes: Tensor) -> Tensor: ...
+    def apply(self, batch: Tensor) -> Tensor: ...
 
-    def transpose(self, lanes: Tensor) -> Tensor: ...
+    def transpose(self, batch: Tensor) -> Tensor: ...
 
 
-def channels_last(lanes: Tensor) -> Tensor:
+def channels_last(batch: Tensor) -> Tensor:
     """The layout in which convolutions run without reordering their data."""
-    if lanes.ndim != 5:
-        return lanes
-    images = lanes.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-    return images.unflatten(0, lanes.shape[:2])
+    if batch.ndim != 5:
+        return batch
+    images = batch.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+    return images.unflatten(0, batch.shape[:2])
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,18 @@ class Convolution:
     groups: int
     input_size: Sequence[int]
 
-    def apply(self, lanes: Tensor, bias: Tensor | None = None) -> Tensor:
-        images = torch.convolution(lanes.flatten(0, 1), self.weight, bias, *self._geometry)
-        return images.unflatten(0, lanes.shape[:2])
+    def apply(self, batch: Tensor, bias: Tensor | None = None) -> Tensor:
+        images = torch.convolution(batch.flatten(0, 1), self.weight, bias, *self._geometry)
+        return images.unflatten(0, batch.shape[:2])
 
-    def transpose(self, lanes: Tensor) -> Tensor:
-        images = lanes.flatten(0, 1)
+    def transpose(self, batch: Tensor) -> Tensor:
+        images = batch.flatten(0, 1)
         channels = len(self.weight) if self.transposed else self.weight.shape[1] * self.groups
         unread = images.new_empty(len(images), *self.input_size, channels).movedim(-1, 1)
         spread = torch.ops.aten.convolution_backward(
             images, unread, self.weight, None, *self._geometry, [True, False, False]
         )[0]
-        return spread.unflatten(0, lanes.shape[:2])
+        return spread.unflatten(0, batch.shape[:2])
 
     def with_weight(self, weight: Tensor) -> Convolution:
         return replace(self, weight=weight)
@@ -80,11 +80,11 @@ class MatrixProduct:
     weight: Tensor
     from_left: bool = False
 
-    def apply(self, lanes: Tensor) -> Tensor:
-        return self.weight @ lanes if self.from_left else lanes @ self.weight
+    def apply(self, batch: Tensor) -> Tensor:
+        return self.weight @ batch if self.from_left else batch @ self.weight
 
-    def transpose(self, lanes: Tensor) -> Tensor:
-        return self.weight.mT @ lanes if self.from_left else lanes @ self.weight.mT
+    def transpose(self, batch: Tensor) -> Tensor:
+        return self.weight.mT @ batch if self.from_left else batch @ self.weight.mT
 
     def with_weight(self, weight: Tensor) -> MatrixProduct:
         return replace(self, weight=weight)
@@ -104,31 +104,31 @@ class Broadcast:
     source_shape: Sequence[int]
     shape: Sequence[int]
 
-    def apply(self, lanes: Tensor) -> Tensor:
-        return broadcast_lanes(lanes, self.shape)
+    def apply(self, batch: Tensor) -> Tensor:
+        return broadcast_batch(batch, self.shape)
 
-    def transpose(self, lanes: Tensor) -> Tensor:
-        return sum_lanes_to(lanes, self.source_shape)
+    def transpose(self, batch: Tensor) -> Tensor:
+        return sum_batch_to(batch, self.source_shape)
 
 
 @dataclass(frozen=True)
 class Operation:
     """Any linear operation of one tensor; autograd supplies the transpose.
 
-    If it treats the items of a batch alike and apart (``batched``), lanes run as one batch.
+    If it treats the entries of its first axis alike and apart (``batched``), it runs only once.
     """
 
     function: Callable[[Tensor], Tensor]
     source_shape: Sequence[int]
     batched: bool = False
 
-    def apply(self, lanes: Tensor) -> Tensor:
+    def apply(self, batch: Tensor) -> Tensor:
         if self.batched:
-            return self.function(channels_last(lanes).flatten(0, 1)).unflatten(0, lanes.shape[:2])
-        return torch.stack([self.function(lane) for lane in lanes])
+            return self.function(channels_last(batch).flatten(0, 1)).unflatten(0, batch.shape[:2])
+        return torch.stack([self.function(row) for row in batch])
 
-    def transpose(self, lanes: Tensor) -> Tensor:
-        blank = channels_last(lanes.new_zeros(len(lanes), *self.source_shape))
+    def transpose(self, batch: Tensor) -> Tensor:
+        blank = channels_last(batch.new_zeros(len(batch), *self.source_shape))
         with torch.enable_grad():
             blank.requires_grad_()
-            return torch.autograd.grad(self.apply(blank), blank, lanes)[0]
+            return torch.autograd.grad(self.apply(blank), blank, batch)[0]

@@ -14,8 +14,8 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
+from ...tracing.tape import BATCH_NORMS, Node, value_of, varies
 from ..recipe import Recipe, Rule
-from ..tape import BATCH_NORMS, Node, value_of, varies
 from .elementwise import Scaled, times
 from .maps import Broadcast, LinearMap, Operation, channels_last
 from .proportional import Proportional, Split, Term, by_sign, split, total

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
-from ..tape import Node, varies
+from ...tracing.tape import Node, varies
 from .maps import Convolution, WeightedMap
 
 

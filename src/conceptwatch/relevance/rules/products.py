@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 
+from ...tracing.tape import LAYER, VIEW, Node, varies
 from ..recipe import Recipe
-from ..tape import LAYER, VIEW, Node, varies
 from .elementwise import SQUASHING, Scaled
 from .maps import MatrixProduct
 from .mixing import mix

@@ -12,7 +12,7 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from ..tape import Node
+from ...tracing.tape import Node
 from .maps import LinearMap
 from .step import Step, inverse
 
@@ -35,7 +35,7 @@ class Split:
 
 
 def total(terms: Sequence[Term], bias: Tensor | None = None) -> Tensor:
-    """``z_j``, with one lane."""
+    """``z_j``, with one row."""
     summed = reduce(torch.add, (term.map.apply(term.values[None]) for term in terms))
     return summed if bias is None else summed + bias
 
@@ -79,7 +79,7 @@ class Proportional(Step):
                 parts[term.source].append(term.map.transpose(per_unit).mul_(term.values))
         return [reduce(Tensor.add_, part) for part in parts]
 
-    def push(self, shares: list[Tensor]) -> Tensor:
+    def jvp(self, shares: list[Tensor]) -> Tensor:
         parts = []
         for each in self._splits:
             terms = (term.map.apply(term.values * shares[term.source]) for term in each.terms)

@@ -8,8 +8,8 @@ from typing import TypeVar
 from torch import nn
 
 from ...errors import NoRuleError
+from ...tracing.tape import Node
 from ..recipe import Recipe
-from ..tape import Node
 from .step import Step
 
 StepMaker = Callable[[Node, Recipe], Step]

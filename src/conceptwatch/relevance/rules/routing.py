@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...tracing.tape import VIEW, WRITE, Node, varies
 from ..recipe import Recipe
-from ..tape import VIEW, WRITE, Node, varies
 from .derivative import Derivative
 from .maps import LinearMap, Operation
 from .registry import no_rule, rule_for
@@ -43,7 +43,7 @@ class Linear(Step):
     def backward(self, relevance: Tensor) -> list[Tensor]:
         return [self._linear.transpose(relevance)]
 
-    def push(self, shares: list[Tensor]) -> Tensor:
+    def jvp(self, shares: list[Tensor]) -> Tensor:
         return self._linear.apply(shares[0])
 
 
@@ -67,7 +67,7 @@ class _View(Step):
     def backward(self, relevance: Tensor) -> list[Tensor]:
         return [self._base.read(self._view.spread(relevance))]
 
-    def push(self, shares: list[Tensor]) -> Tensor:
+    def jvp(self, shares: list[Tensor]) -> Tensor:
         return self._view.read(self._base.spread(shares[0]))
 
 
@@ -91,7 +91,7 @@ class _Write(Step):
             parts.append(self._whole.read(rest))
         return parts
 
-    def push(self, shares: list[Tensor]) -> Tensor:
+    def jvp(self, shares: list[Tensor]) -> Tensor:
         if len(shares) == 1:
             return self._whole.read(self._part.spread(shares[0]))
         memory = self._whole.spread(shares[1]).clone(memory_format=torch.contiguous_format)
@@ -116,17 +116,17 @@ class _Concatenation(Step):
         pieces = relevance.split([shape[self._axis] for shape in self._shapes], self._axis + 1)
         return [piece for piece, is_source in zip(pieces, self._varies, strict=True) if is_source]
 
-    def push(self, shares: list[Tensor]) -> Tensor:
-        lanes, waiting = len(shares[0]), iter(shares)
+    def jvp(self, shares: list[Tensor]) -> Tensor:
+        count, waiting = len(shares[0]), iter(shares)
         pieces = [
-            next(waiting) if is_source else shares[0].new_zeros(lanes, *shape)
+            next(waiting) if is_source else shares[0].new_zeros(count, *shape)
             for shape, is_source in zip(self._shapes, self._varies, strict=True)
         ]
         if self._axis == 0:
             return torch.cat(pieces, 1)
         # Joined as one batch, the pieces keep their channels-last layout.
         joined = torch.cat([piece.flatten(0, 1) for piece in pieces], self._axis)
-        return joined.unflatten(0, (lanes, -1))
+        return joined.unflatten(0, (count, -1))
 
 
 @rule_for("max_pool2d_with_indices", "adaptive_max_pool2d")
@@ -147,10 +147,10 @@ class _MaxPool(Step):
         spread.scatter_add_(-2, self._winners.expand_as(pooled), pooled)
         return [spread.mT.unflatten(-1, (height, width))]
 
-    def push(self, shares: list[Tensor]) -> Tensor:
+    def jvp(self, shares: list[Tensor]) -> Tensor:
         winners = self._winners.expand(len(shares[0]), *self._winners.shape[1:])
         return _pixels_by_channel(shares[0]).gather(-2, winners).mT.unflatten(-1, self._size)
 
 
-def _pixels_by_channel(lanes: Tensor) -> Tensor:
-    return lanes.flatten(-2).mT
+def _pixels_by_channel(batch: Tensor) -> Tensor:
+    return batch.flatten(-2).mT

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..tape import Node
+from ...tracing.tape import Node
 
 
 class Step(ABC):
     """How the relevance of one tensor is handed to the tensors that it was computed from.
 
-    All arguments carry a leading axis of *lanes*: independent explanations of one forward pass.
+    All arguments carry a leading batch axis: independent explanations of one forward pass.
     A step must not change its arguments, and keeps no nodes, so that the record can be freed.
     """
 
@@ -29,23 +29,23 @@ class Step(ABC):
 
     @abstractmethod
     def backward(self, relevance: Tensor) -> list[Tensor]:
-        """(lanes, *output) → (lanes, *source) for each source."""
+        """(batch, *output) → (batch, *source) for each source."""
 
     @abstractmethod
-    def push(self, shares: list[Tensor]) -> Tensor:
-        """The transpose of ``backward``."""
+    def jvp(self, shares: list[Tensor]) -> Tensor:
+        """The Jacobian-vector product: the transpose of ``backward``."""
 
 
-def broadcast_lanes(lanes: Tensor, shape: Sequence[int]) -> Tensor:
-    """(lanes, *source) → (lanes, *shape), broadcasting as the forward pass did."""
-    missing = len(shape) + 1 - lanes.ndim
-    return lanes[(slice(None), *[None] * missing)].expand(len(lanes), *shape)
+def broadcast_batch(batch: Tensor, shape: Sequence[int]) -> Tensor:
+    """(batch, *source) → (batch, *shape), broadcasting as the forward pass did."""
+    missing = len(shape) + 1 - batch.ndim
+    return batch[(slice(None), *[None] * missing)].expand(len(batch), *shape)
 
 
-def sum_lanes_to(lanes: Tensor, shape: Sequence[int]) -> Tensor:
-    """The transpose of ``broadcast_lanes``."""
-    missing = lanes.ndim - 1 - len(shape)
-    return lanes.sum_to_size(len(lanes), *[1] * missing, *shape).reshape(len(lanes), *shape)
+def sum_batch_to(batch: Tensor, shape: Sequence[int]) -> Tensor:
+    """The transpose of ``broadcast_batch``."""
+    missing = batch.ndim - 1 - len(shape)
+    return batch.sum_to_size(len(batch), *[1] * missing, *shape).reshape(len(batch), *shape)
 
 
 def inverse(denominator: Tensor, epsilon: float = 0.0) -> Tensor:

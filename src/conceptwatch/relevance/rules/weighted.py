@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...tracing.tape import MATRIX_PRODUCTS, WEIGHTED, Node, value_of, varies
 from ..recipe import Recipe
-from ..tape import MATRIX_PRODUCTS, WEIGHTED, Node, value_of, varies
 from .maps import Convolution, MatrixProduct, WeightedMap, channels_last
 from .parts import parts_of
 from .proportional import Proportional, Split, Term, by_sign, split, total

@@ -10,7 +10,7 @@ import torch
 Result = TypeVar("Result")
 
 
-class Batches:
+class BatchSize:
     """``size`` is halved whenever a batch does not fit, and then stays so."""
 
     def __init__(self, size: int) -> None:

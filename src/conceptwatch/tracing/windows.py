@@ -39,7 +39,7 @@ class Window:
         return tensor.as_strided(self.shape, self.strides, self.offset)
 
     def read(self, memory: Tensor) -> Tensor:
-        """(lanes, span) → (lanes, *shape), as a view."""
+        """(batch, span) → (batch, *shape), as a view."""
         memory = memory.contiguous()
         return memory.as_strided(
             (len(memory), *self.shape),
@@ -47,16 +47,16 @@ class Window:
             memory.storage_offset() + self.offset,
         )
 
-    def spread(self, lanes: Tensor) -> Tensor:
-        """The transpose of ``read``: (lanes, *shape) → (lanes, span), summing repeated elements."""
+    def spread(self, batch: Tensor) -> Tensor:
+        """The transpose of ``read``: (batch, *shape) → (batch, span), summing repeated elements."""
         if self.covers_memory:
             order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
-            return lanes.permute(0, *(axis + 1 for axis in order)).reshape(len(lanes), self.span)
-        memory = lanes.new_zeros(len(lanes), self.span)
+            return batch.permute(0, *(axis + 1 for axis in order)).reshape(len(batch), self.span)
+        memory = batch.new_zeros(len(batch), self.span)
         if self._overlaps():
-            places = self.on(torch.arange(self.span, device=lanes.device))
-            return memory.index_add_(1, places.flatten(), lanes.flatten(1))
-        self.read(memory).copy_(lanes)
+            places = self.on(torch.arange(self.span, device=batch.device))
+            return memory.index_add_(1, places.flatten(), batch.flatten(1))
+        self.read(memory).copy_(batch)
         return memory
 
     def _overlaps(self) -> bool:

@@ -1,0 +1,1 @@
+"""Records a forward pass as a graph of PyTorch's primitive operations."""
