@@ -11,12 +11,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-import conceptwatch as cw
 from conceptwatch.faithfulness.sampling import DEFAULT_STEPS, sampled_curves
 from conceptwatch.functional.faithfulness import curve_area
+from conceptwatch.model import read_inputs
 from conceptwatch.relevance.explainer import Explainer, Method
 from conceptwatch.relevance.flipping import Flipper
-from conceptwatch.relevance.forward import Subject
 from examples.camvid import CamVid
 
 from .camvid_models import trained
@@ -45,10 +44,8 @@ def main() -> None:
         predicted = model(images).argmax(1)
     label = int(predicted.flatten().mode()[0])
     norms = [name for name, module in model.named_modules() if isinstance(module, nn.BatchNorm2d)]
-    subject, task, layers = Subject(model), cw.Segmentation(), norms[1 :: options.every]
-    trace = Explainer(subject, task, layers, Method.of(), replays=True).trace(
-        *task.samples(images, predicted)
-    )
+    frozen, one = read_inputs(model, images, predicted, None)
+    trace = Explainer(frozen, norms[1 :: options.every], Method.of(), replays=True).trace(one)
     [match] = (match for match in trace.matches if match.label == label)
     print(f"{machine()}\nlayer, channels: seconds (ours, same steps, every channel); area error")
     totals, areas = torch.zeros(3), torch.zeros(2)
@@ -56,7 +53,7 @@ def main() -> None:
         order = relevance.argsort(descending=True, stable=True)
         loop = partial(naive, model, images, layer, order, label, predicted[0] == label)
         started = time.perf_counter()
-        flipper = Flipper(subject, trace, match)
+        flipper = Flipper(frozen, trace, match)
         logits, curves = partial(flipper.logits, layer), [(relevance, False)]
         sampled = sampled_curves(logits, curves, float(flipper.logit), DEFAULT_STEPS)
         ours = time.perf_counter() - started

@@ -7,7 +7,6 @@ import argparse
 import ctypes
 import gc
 import logging
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -23,13 +22,10 @@ from conceptwatch.demo import model, scenes
 from examples.camvid import CamVid, Segmenter
 
 from .camvid_models import trained
+from .timing import megabytes
 
 CASES = {"192×256": (192, 256, (1, 2, 8)), "512×1024": (512, 1024, (1, 2))}
 M_MMAP_THRESHOLD = -3
-
-
-def megabytes(key):
-    return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def start_measuring():

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForObjectDetection
 
 import conceptwatch as cw
-from conceptwatch.bias import trials
+from conceptwatch.bias.swapper import Swapper
 from examples.camvid import CamVid, read_class_names
 from examples.coco import CocoFolder, collate
 
@@ -38,15 +38,16 @@ def detr(data: Path, size: int):
 
 def donors_assigned_at_random(seed: int):
     """Each pair of donors trades its roles on the toss of a coin, so there is nothing to find."""
-    staged = trials.Bench.staged
+    score_swaps = Swapper.score_swaps
 
-    def tossed(bench, stage):
-        swap = staged(bench, stage)
-        if swap and random.Random(repr((seed, stage))).random() < 0.5:
-            swap = trials.Swap(swap.foreign, swap.control)
-        return swap
+    def tossed(swapper, swaps):
+        known = set(swapper.scores)
+        score_swaps(swapper, swaps)
+        for swap in swapper.scores.keys() - known:
+            if random.Random(repr((seed, swap.spec))).random() < 0.5:
+                swapper.scores[swap] = swapper.scores[swap][::-1]
 
-    return mock.patch.object(trials.Bench, "staged", tossed)
+    return mock.patch.object(Swapper, "score_swaps", tossed)
 
 
 def main() -> None:

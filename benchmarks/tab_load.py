@@ -13,18 +13,19 @@ from unittest import mock
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
 import conceptwatch as cw
-from conceptwatch.board.page import Page
 from conceptwatch.board.record import Moment
+from conceptwatch.board.summaries import Summaries
 
 from .browser import chromium, concepts_tab, tensorboard
 from .timing import machine
-from .watching import Idle, OneEpoch
+from .watching import Idle
 
 CLASSES, EPOCHS, SIDE = 80, 100, 32
 
@@ -65,6 +66,11 @@ def colour_world(images: int):
     return net, DataLoader(TensorDataset(pixels, masks), 16)
 
 
+def stop(trainer, module):
+    """The last epoch of a run would draw every class."""
+    trainer.should_stop = True
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     logging.disable(logging.INFO)
@@ -72,7 +78,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         real, repeated = Path(scratch, "real"), Path(scratch, "repeated")
         trainer = lightning.Trainer(
-            callbacks=[cw.ContextBiasMonitor(), OneEpoch()],
+            callbacks=[cw.ContextBiasMonitor(), LambdaCallback(on_train_epoch_end=stop)],
             logger=TensorBoardLogger(real),
             max_epochs=EPOCHS,
             limit_train_batches=1,
@@ -81,18 +87,20 @@ def main() -> None:
             enable_model_summary=False,
             devices=1,
         )
-        with mock.patch.object(Page, "write", autospec=True, side_effect=Page.write) as write:
+        with mock.patch.object(
+            Summaries, "write", autospec=True, side_effect=Summaries.write
+        ) as write:
             trainer.fit(Idle(net), batches, batches)
-        page = write.call_args.args[0]
+        summaries = write.call_args.args[0]
         size = sum(file.stat().st_size for file in real.rglob("events.*"))
-        tags = len(page.scalars) + len(page.texts) + len(page.pictures) + 1
+        tags = len(summaries.scalars) + len(summaries.texts) + len(summaries.pictures) + 1
         print(
-            f"{machine()}\none epoch: {size / 1e6:.2f} MB, {tags} tags, {len(page.scalars)} scalars"
+            f"{machine()}\none epoch: {size / 1e6:.2f} MB, {tags} tags, {len(summaries.scalars)} scalars"
         )
-        # That epoch's page stands for each of the hundred.
+        # That epoch's summaries stand for each of the hundred.
         with SummaryWriter(repeated) as writer:
             for epoch in range(EPOCHS):
-                page.write(writer, "context_bias", Moment("fit", epoch, epoch + 1))
+                summaries.write(writer, "context_bias", Moment("fit", epoch, epoch + 1), epoch)
         with tensorboard(repeated) as address, chromium() as browser:
             times, answers = [], []
             browser.on("response", lambda r: "plugin/conceptwatch" in r.url and answers.append(r))

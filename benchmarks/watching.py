@@ -13,20 +13,13 @@ class Watched(lightning.LightningModule):
 
 
 class Idle(Watched):
-    """Its training does nothing, but earns the monitors the same budget."""
+    """Its training does nothing."""
 
     def training_step(self, batch):
         pass
 
     def configure_optimizers(self):
         pass
-
-
-class OneEpoch(lightning.Callback):
-    """Stops a longer run. Its last epoch would draw every class, and allow more swaps."""
-
-    def on_train_epoch_end(self, trainer, module):
-        trainer.should_stop = True
 
 
 def validate(net, batches, *monitors, logger=False, **options) -> dict[str, float]:

@@ -99,10 +99,8 @@ def main(arguments=None):
         logger=TensorBoardLogger(options.logdir, name="camvid", default_hp_metric=False),
         log_every_n_steps=10,
     )
-    module, val_loader = Segmenter(net, len(class_names)), DataLoader(val, batch_size=8)
-    trainer.fit(module, DataLoader(train, batch_size=8, shuffle=True), val_loader)
-    # Epochs this short pay for a few classes at a time. This measures all, and draws them.
-    trainer.validate(module, val_loader, verbose=False)
+    loaders = DataLoader(train, batch_size=8, shuffle=True), DataLoader(val, batch_size=8)
+    trainer.fit(Segmenter(net, len(class_names)), *loaders)
 
     for found in monitor.classes:
         scores = "  ".join(f"{layer.context:.2f}" for layer in found.layers)

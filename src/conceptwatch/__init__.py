@@ -7,7 +7,7 @@ from .errors import BiasCheckError, NoRuleError, SetupError
 
 if TYPE_CHECKING:
     from . import cam, functional
-    from .bias import Verdict, flip_concepts, perturb_backgrounds
+    from .bias import Verdict, audit, flip_concepts, perturb_backgrounds, swap_backgrounds
     from .callbacks import CAMMonitor, ContextBiasMonitor, FaithfulnessMonitor
     from .faithfulness import flip_curves
     from .metrics import (
@@ -41,6 +41,7 @@ __all__ = [
     "Segmentation",
     "SetupError",
     "Verdict",
+    "audit",
     "cam",
     "explain",
     "flip_concepts",
@@ -48,6 +49,7 @@ __all__ = [
     "functional",
     "perturb_backgrounds",
     "register_rule",
+    "swap_backgrounds",
 ]
 
 # Each name is imported on first use, so that ``explain`` does not wait for Lightning.
@@ -56,7 +58,8 @@ _HOMES = {
     **dict.fromkeys(["CAMIoU", "ConceptComplexity", "ConceptFaithfulness"], "metrics"),
     "flip_curves": "faithfulness",
     **dict.fromkeys(["BackgroundSensitivity", "ContextReliance", "ContextScore"], "metrics"),
-    **dict.fromkeys(["Verdict", "flip_concepts", "perturb_backgrounds"], "bias"),
+    **dict.fromkeys(["Verdict", "audit", "swap_backgrounds"], "bias"),
+    **dict.fromkeys(["flip_concepts", "perturb_backgrounds"], "bias"),
     **dict.fromkeys(["Detection", "Segmentation"], "tasks"),
     **dict.fromkeys(["Explanation", "Object", "Rule", "explain", "register_rule"], "relevance"),
 }

@@ -13,8 +13,10 @@ Result = TypeVar("Result")
 class BatchSize:
     """``size`` is halved whenever a batch does not fit, and then stays so."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, also: tuple[type[Exception], ...] = ()) -> None:
+        """``also`` has further errors that a smaller batch may cure."""
         self.size = size
+        self._errors: tuple[type[Exception], ...] = (torch.OutOfMemoryError, *also)
 
     def map(self, work: Callable[[slice], Result], count: int) -> Iterator[Result]:
         """``work`` on slices that cover ``count`` items. A call that fails must change nothing."""
@@ -24,7 +26,7 @@ class BatchSize:
             try:
                 yield work(slice(start, stop))
                 start = stop
-            except torch.OutOfMemoryError:
+            except self._errors:
                 if stop - start == 1:
                     raise
                 self.size = (stop - start) // 2

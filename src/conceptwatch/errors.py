@@ -11,3 +11,14 @@ class NoRuleError(SetupError):
 
 class BiasCheckError(RuntimeError):
     """With ``fail_on_alert=True``: a class has an alert, or the test could not be run."""
+
+
+class MeasurementError(RuntimeError):
+    """One measurement could not be made. Under DDP it is raised on every rank."""
+
+
+def require_counts(**counts: object) -> None:
+    """None passes, and stands for the default."""
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, int) and count >= 1):
+            raise SetupError(f"{name} must be a whole number of at least 1, not {count!r}.")

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
+import numpy as np
 import torch
-from torch import backends, nn
+from torch import Tensor, backends
+
+HALF_PRECISION = (torch.float16, torch.bfloat16)
+
+
+def full_precision(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_PRECISION else tensor
 
 
 @contextmanager
 def isolated(device: torch.device, exact: bool = True) -> Iterator[None]:
-    """Full precision, no gradients and a private random state, whatever the caller has set.
+    """No autocast, no gradients and a private random state, whatever the caller has set.
 
     Unless ``exact``, TF32 stays as it is. Its error of 0.1 % does not matter to a plain score, but
     signed rules divide by sums that nearly cancel, and flipping subtracts nearly equal logits.
@@ -21,9 +29,19 @@ def isolated(device: torch.device, exact: bool = True) -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        private_random_state(device),
         _without_tf32() if exact else nullcontext(),
     ):
+        yield
+
+
+@contextmanager
+def private_random_state(device: torch.device) -> Iterator[None]:
+    """Python's, NumPy's and torch's generators are put back afterwards."""
+    devices = [] if device.type == "cpu" else [device]
+    with ExitStack() as restore, torch.random.fork_rng(devices, device_type=device.type):
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
         yield
 
 
@@ -48,16 +66,3 @@ def _without_tf32() -> Iterator[None]:
         for owner in newer:
             owner.fp32_precision = "ieee"
         yield
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode. The flags are set directly: an overridden ``train`` may do much more."""
-    flags = {module: module.training for module in model.modules()}
-    try:
-        for module in flags:
-            module.training = False
-        yield
-    finally:
-        for module, flag in flags.items():
-            module.training = flag

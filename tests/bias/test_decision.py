@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from conceptwatch.bias.decision import RISK, Criteria, estimate
+from conceptwatch.bias.decision import RISK, Criteria
+from conceptwatch.functional.reliance import clustered_bounds
 
 CRITERIA = Criteria(0.1, 0.25, 80)
 
@@ -17,9 +18,10 @@ def status(random, reliance, classes):
     for swaps in CRITERIA.rounds:
         groups = [each[:swaps] for each in (objects, controls, foreigners)]
         risks = CRITERIA.risks(swaps, swaps == 80, classes)
-        if (result := estimate(pairs[:swaps], groups, risks, CRITERIA)).status != "undecided":
+        result = CRITERIA.status(*clustered_bounds(pairs[:swaps], groups, risks))
+        if result != "undecided":
             break
-    return result.status
+    return result
 
 
 def test_80_classes_over_50_epochs_raise_no_false_alert_even_with_fresh_noise_each_time():

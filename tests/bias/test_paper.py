@@ -1,15 +1,13 @@
 """The two interventions of section 4.2 of the L-CRP paper."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 import conceptwatch as cw
 from benchmarks import zoo
 from conceptwatch.bias.sensitivity import perturbations
-from conceptwatch.relevance.explainer import record
-from conceptwatch.relevance.forward import Subject
+from conceptwatch.model import read_inputs
+from conceptwatch.relevance.recording import record
 from conceptwatch.relevance.replay import Replay
 from tests.networks import BrightSpots, Skips, assert_near, spots, stripes
 
@@ -56,17 +54,14 @@ def test_a_box_with_no_background_in_view_is_insensitive():
 @pytest.mark.parametrize("name", ["Faster R-CNN", "DETR", "YOLOv5n", "SegFormer-B0"])
 def test_a_replay_of_the_same_image_gives_the_same_scores(name):
     case = zoo.build(name, (64, 64))
-    [sample], subject = case.task.samples(case.images, case.targets), Subject(case.model)
-    recording = record(subject, case.task, sample)
+    model, one = read_inputs(case.model, case.images, case.targets, case.task)
+    recording, [image] = record(model, one), one.images
     replay = Replay(recording.recorder.node_of(recording.output.scores))
-    same, other = (
-        subject.call(lambda i=i: replay.on(i), i.device)
-        for i in (sample.image, sample.image.flip(1))
-    )
+    same, other = (model.call(lambda i=i: replay.on(i)) for i in (image, image.flip(1)))
     assert_near(same.tensor, recording.output.scores, 1e-3)
     assert other.shape == same.shape and not torch.allclose(other.tensor, same.tensor)
     if name == "SegFormer-B0":
-        flipped = record(subject, case.task, replace(sample, image=sample.image.flip(1)))
+        flipped = record(model, one.with_images(image.flip(1)[None]))
         assert_near(other.tensor, flipped.output.scores, 1e-4)
 
 

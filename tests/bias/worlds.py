@@ -50,12 +50,13 @@ class Additive(Segmenter):
 
 class Detector(Segmenter):
     def forward(self, images):
-        maps = self.probabilities(torch.stack(list(images)))[0]
+        return [self.detect(maps) for maps in self.probabilities(torch.stack(list(images)))]
+
+    def detect(self, maps):
         seen = (maps > 0.01).flatten(1).any(1)
-        boxes = masks_to_boxes(maps[seen] > 0.01) + torch.tensor([0, 0, 1, 1])
-        return [
-            {"boxes": boxes, "scores": maps[seen].amax((1, 2)), "labels": seen.nonzero()[:, 0] + 1}
-        ]
+        boxes = masks_to_boxes(maps[seen] > 0.01) + torch.tensor([0, 0, 1, 1], device=maps.device)
+        labels = seen.nonzero()[:, 0] + 1
+        return {"boxes": boxes, "scores": maps[seen].amax((1, 2)), "labels": labels}
 
 
 def scenes(count=60, cue="water", size=lambda number: (24, 24), dogs=0):

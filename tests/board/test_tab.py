@@ -15,7 +15,6 @@ from playwright.sync_api import expect
 import conceptwatch as cw
 from benchmarks.browser import chromium, concepts_tab, tensorboard
 from tests.bias.worlds import Additive, Watched, batches, scenes
-from tests.callbacks import crowd
 from tests.callbacks.training import trainer_with
 
 pytestmark = pytest.mark.skipif(
@@ -146,16 +145,6 @@ def test_event_files_of_format_1_open_whole(page):
         expect(tab.locator(".sentence")).to_contain_text("boat loses 70% of its score")
         expect(tab.locator("figure img")).to_have_count(9)
         expect(tab.locator("figure img").last).not_to_have_js_property("naturalWidth", 0)
-
-
-def test_a_class_that_waits_for_its_turn_shows_the_age_of_its_figures(tmp_path, page):
-    crowd.fit(crowd.monitor(), epochs=2, logger=TensorBoardLogger(tmp_path))
-    with tensorboard(tmp_path) as address:
-        tab = concepts_tab(page, address)
-        expect(tab.locator("tbody tr").first).to_contain_text("as of step 1")
-        expect(tab.locator("tbody tr").last).to_contain_text("its turn has not come")
-        tab.get_by_role("button", name="3", exact=True).click()
-        expect(tab.locator("main")).to_contain_text("These scores are from epoch 0")
 
 
 def test_tensorboard_does_not_have_to_import_torch():

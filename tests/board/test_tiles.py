@@ -4,7 +4,6 @@ import torch
 
 from conceptwatch.board.colours import Colours, three_channels
 from conceptwatch.board.tiles import Scene, crop
-from conceptwatch.tasks import Sample
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 9])
@@ -38,10 +37,8 @@ def test_a_blank_map_stays_blank():
 def test_normalised_images_look_as_they_did(mean, deviation):
     photos = torch.rand(3, 3, 40, 40) * torch.tensor([1, 1, 0.3])[:, None, None, None]
     mean, deviation = (torch.tensor(each).reshape(-1, 1, 1) for each in (mean, deviation))
-    samples = {
-        bytes([i]): Sample((p - mean) / deviation, False, None) for i, p in enumerate(photos)
-    }
-    restored = Colours.of(samples)(samples[bytes([2])].image)
+    images = (photos - mean) / deviation
+    restored = Colours.of(images)(images[2])
     torch.testing.assert_close(restored, photos[2], rtol=0, atol=0.01)
 
 

@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def test_an_alert_arrives_once_when_it_starts_and_once_when_it_clears(tmp_path, 
     assert printed.count("ALERT") == printed.count("alert cleared: boat") == 1
     written = events(board.log_dir)
     assert [event.value for event in written.Scalars("bias/alerts")] == counts
-    assert [event.step for event in written.Tensors("bias/alerts/text_summary")] == [2, 6]
+    assert [event.step for event in written.Tensors("bias/alerts/text_summary")] == [1, 5]
     pictures = written.Images("bias/boat")
     assert (
         len(pictures) == 3 and Image.open(io.BytesIO(pictures[0].encoded_image_string)).height > 700
@@ -81,7 +82,7 @@ def test_a_resumed_run_does_not_announce_its_alert_again(tmp_path):
     checkpoint, calls = ModelCheckpoint(tmp_path), []
     fit([0.7], monitor_with(), checkpoint, enable_checkpointing=True)
     saved = torch.load(checkpoint.best_model_path, weights_only=True)["callbacks"]
-    assert saved["ContextBiasMonitor"].items() >= {"format_version": 2, "open_alerts": [1]}.items()
+    assert saved["ContextBiasMonitor"].items() >= {"format_version": 3, "open_alerts": [1]}.items()
     with pytest.warns(UserWarning, match="ModelCheckpoint"):
         fit(
             [0.7, 0.7, 0], monitor_with(on_alert=calls.append), ckpt_path=checkpoint.best_model_path
@@ -154,17 +155,6 @@ def test_early_stopping_must_outlast_the_gaps():
         fit([0], monitor_with(every_n_epochs=5), EarlyStopping("bias/max_reliance"))
 
 
-def test_the_memory_limit_holds_beside_other_monitors(capsys):
-    fit([0], cw.CAMMonitor(images=1), monitor_with(memory_gb=3e-4))
-    assert "objects a class fit into memory_gb" in capsys.readouterr().out
-
-
-def test_the_last_epoch_gets_the_higher_cap(tmp_path):
-    fit([0, 0], monitor_with(), default_root_dir=tmp_path)
-    reports = sorted((tmp_path / "conceptwatch").iterdir())
-    assert [json.loads(report.read_text())["max_swaps"] for report in reports] == [80, 320]
-
-
 def test_the_end_of_fit_and_a_later_validate_repeat_the_open_alerts(capsys):
     trainer = fit([0.7] * 3, monitor_with())
     assert capsys.readouterr().out.count("alert still open: boat loses 70%") == 1
@@ -178,7 +168,8 @@ def test_validate_names_and_draws_what_is_not_known_to_be_clean(tmp_path, capsys
     data = batches(scenes(60, dogs=2))
     trainer_with(monitor, logger=board).validate(Watched(Segmenter(0.2)), data, verbose=False)
     printed = capsys.readouterr().out
-    assert "undecided: boat loses 20% of its score" in printed and "not testable: dog" in printed
+    assert "undecided: boat loses 20% of its score" in printed
+    assert re.search("not testable: .*dog\n", printed)
     assert monitor.report_path in printed and "whole boxes" not in printed
     assert events(board.log_dir).Tags()["images"] == ["bias/boat"]
 

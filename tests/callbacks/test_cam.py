@@ -28,12 +28,14 @@ def test_a_detectors_figures_are_those_of_the_functions(tmp_path):
     ]
 
 
-def test_a_segmentation_model_gets_a_map_for_each_class_from_one_set_of_passes():
-    module, monitor = Module(), cw.CAMMonitor(layers="net.up.1", images=8, channels=5)
+@pytest.mark.parametrize("include_background", [False, True])
+def test_a_segmentation_model_gets_a_map_for_each_class_from_one_set_of_passes(include_background):
+    options = {"images": 8, "channels": 5, "include_background": include_background}
+    module, monitor = Module(), cw.CAMMonitor(layers="net.up.1", **options)
     trainer = trainer_with(monitor)
     trainer.validate(module, loader(), verbose=False)
     (images, masks), metric = dataset().tensors, cw.CAMIoU()
-    for label in range(3):
+    for label in range(0 if include_background else 1, 3):
         metric.update(
             cw.cam.score_cam(module, images, "net.up.1", label=label, channels=5), masks == label
         )

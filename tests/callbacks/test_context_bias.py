@@ -25,8 +25,11 @@ def test_the_figures_are_the_means_of_what_explain_gives():
     trainer.fit(module, loader(), loader())
     images, masks = dataset().tensors
     result = cw.explain(module, images, masks, LAYER)
+    metric = cw.ContextScore(num_classes=3, per_class=True)
+    metric.update(result)
     assert len(monitor.classes) >= 2
     for found in monitor.classes:
+        assert found.layers[0].context == pytest.approx(float(metric.compute()[found.label]))
         own = [i for i, each in enumerate(result.objects) if each.label == found.label]
         heatmaps = torch.stack([result.heatmap(i, LAYER) for i in own])
         relevance, context = result.relevance[LAYER][own], result.context[LAYER][own]
@@ -56,12 +59,11 @@ def test_event_files_and_other_loggers(tmp_path):
     board, table = TensorBoardLogger(tmp_path, "board"), CSVLogger(tmp_path, "table")
     monitor = cw.ContextBiasMonitor(["a/b", "<img src=x>|", "木"], layers=LAYER)
     trainer = trainer_with(monitor, logger=[table, board], max_epochs=3)
-    trainer.fit(Module(), loader(), loader())
+    trainer.fit(Module(), loader(), loader(7))
     written = events(board.log_dir)
     tags = ["a%2Fb", "<img src=x>|", "木"]
-    suspects = [v.label for v in monitor.verdicts if v.status == "undecided" and v.reliance > 0.1]
-    pictures = [f"concepts/{name}" for name in tags] + [f"bias/{tags[k]}" for k in suspects]
-    assert sorted(written.Tags()["images"]) == sorted(pictures)
+    assert not any(verdict.has_figures for verdict in monitor.verdicts)
+    assert sorted(written.Tags()["images"]) == sorted(f"concepts/{name}" for name in tags)
     assert (
         Image.open(io.BytesIO(written.Images("concepts/木")[-1].encoded_image_string)).width > 900
     )

@@ -4,7 +4,17 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 import conceptwatch as cw
 
-from .training import NAMES, Module, dataset, events, loader, logged, trainer_with
+from .training import (
+    FIGURES,
+    Module,
+    all_monitors,
+    assert_same_figures,
+    dataset,
+    events,
+    loader,
+    logged,
+    trainer_with,
+)
 
 LAYER = "net.up.1"
 
@@ -47,18 +57,17 @@ def test_it_says_when_the_ranking_is_no_better_than_random(trained, capsys):
     assert f"concepts of {LAYER} no better than random" in capsys.readouterr().out
 
 
-def test_monitors_share_their_records_and_give_the_same_figures_as_alone(trained):
+def test_monitors_that_share_a_sample_give_the_same_figures_as_alone(trained):
     def run(*monitors):
-        passes = []
-        with trained.net.register_forward_hook(lambda *_: passes.append(1)):
-            trainer = trainer_with(*monitors)
-            trainer.validate(trained, loader(), verbose=False)
-        return len(passes), logged(trainer, ("context/", "faithfulness/", "complexity/"))
+        trainer = trainer_with(*monitors)
+        trainer.validate(trained, loader(24), verbose=False)
+        return logged(trainer, FIGURES)
 
-    context, faithfulness = cw.ContextBiasMonitor(NAMES, swaps=False), cw.FaithfulnessMonitor()
-    alone, together = [run(context), run(faithfulness)], run(faithfulness, context)
-    assert together[0] <= alone[0][0] + alone[1][0] - len(dataset())
-    assert together[1] == pytest.approx(alone[0][1] | alone[1][1], abs=1e-5)
+    monitors = all_monitors()
+    monitors[1] = cw.FaithfulnessMonitor(objects=1, steps=1, objects_per_class=24)
+    alone = {name: value for monitor in monitors for name, value in run(monitor).items()}
+    assert_same_figures(run(*monitors), alone)
+    assert monitors[0].collector is monitors[1].collector is monitors[2].collector
 
 
 def test_one_monitors_fault_spares_the_other(trained, monkeypatch):

@@ -3,12 +3,13 @@
 import copy
 import gc
 import random
+from types import SimpleNamespace
 
 import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import conceptwatch as cw
 from conceptwatch.relevance.graph import Graph
 from conceptwatch.tracing.tape import Node
+from tests.bias import worlds
 from tests.networks import Lambda, Skips, conv
 
 from .training import (
@@ -59,6 +61,86 @@ def test_training_is_bit_identical(tmp_path, sanity_steps, rule):
     torch.testing.assert_close(run(*all_monitors(rule)), run(), rtol=0, atol=0)
 
 
+def hidden_state(own):
+    own.hidden.mul_(0.9).add_(0.05)
+    return own.hidden.clone()
+
+
+def growing(own):
+    own.notes["seen"].append(1)
+    own.notes["state"].calls += 1
+    return 1 / len(own.notes["seen"]) + 1 / own.notes["state"].calls
+
+
+def first_use(own):
+    own.later = getattr(own, "later", 0) + 1
+    return min(1, own.later / 20)
+
+
+GAINS = {
+    "random": lambda own: random.random(),
+    "numpy": lambda own: np.random.rand(),
+    "its own generators": lambda own: own.dice.random() * torch.rand((), generator=own.generator),
+    "a new attribute": first_use,
+    "a tensor changed in place": hidden_state,
+    "containers": growing,
+}
+
+
+@pytest.mark.parametrize("gain", GAINS)
+def test_a_model_with_a_state_of_its_own_trains_bit_identically(gain):
+    class Stateful(Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.notes = (
+                torch.ones(()),
+                {"seen": [], "state": SimpleNamespace(calls=0)},
+            )
+            self.dice, self.generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
+
+        def forward(self, images):
+            return self.net(images * GAINS[gain](self))
+
+    def run(*monitors):
+        lightning.seed_everything(0)
+        trainer = trainer_with(*monitors, max_steps=5, max_epochs=9)
+        trainer.fit(module := Stateful(), loader(), loader())
+        assert len(logged(trainer, "cost/")) >= 2 * len(monitors)
+        return module.state_dict(), random.random(), np.random.rand(), torch.rand(())
+
+    noisy = cw.Segmentation(batch=lambda batch: (random.random(), np.random.rand(), batch)[2])
+    torch.testing.assert_close(run(*all_monitors(task=noisy)), run(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+@pytest.mark.filterwarnings("ignore:Be aware", "ignore:You.re resuming")
+def test_a_fault_in_the_check_after_a_resume_costs_one_measurement(tmp_path, sanity_steps):
+    def fails_once(output):
+        if faults:
+            raise faults.pop()
+        return output
+
+    def monitor():
+        return cw.ContextBiasMonitor(task=cw.Segmentation(output=fails_once))
+
+    faults, saver = [], ModelCheckpoint(tmp_path, every_n_train_steps=3)
+    trainer_with(monitor(), saver, enable_checkpointing=True).fit(Module(), loader(), loader())
+    faults.append(torch.OutOfMemoryError("once"))
+    resumed = trainer_with(monitor(), max_epochs=3, num_sanity_val_steps=sanity_steps)
+    with pytest.warns(RuntimeWarning, match="once") as caught:
+        resumed.fit(Module(), loader(), loader(), ckpt_path=saver.best_model_path)
+    assert sum("lost the figures" in str(each.message) for each in caught) == 1
+    assert resumed.current_epoch == 3 and logged(resumed)
+
+
+def test_a_missing_rule_does_not_cost_the_verdicts(capsys):
+    module = worlds.Watched(Lambda(lambda x, net: net(x).atan().tan(), worlds.Segmenter()))
+    monitor = cw.ContextBiasMonitor(worlds.NAMES)
+    trainer_with(monitor).validate(module, worlds.batches(worlds.scenes()), verbose=False)
+    assert [alert.name for alert in monitor.alerts] == ["boat"] and not monitor.classes
+    assert "cw.register_rule('tan', kind)" in capsys.readouterr().out
+
+
 def small_masks():
     images, masks = dataset().tensors
     return DataLoader(TensorDataset(images, masks[:, ::2, ::2]), 4)
@@ -68,7 +150,7 @@ MISTAKES = {
     "No layer is named 'nope'": lambda: ({"layers": ["nope"]}, Module(), loader()),
     "but its image is 16×24": lambda: ({}, Module(), small_masks()),
     "'atan' in module 'net.1'": lambda: (
-        {},
+        {"swaps": False},
         Module(nn.Sequential(Skips(), Lambda(torch.atan))),
         loader(),
     ),
@@ -140,7 +222,11 @@ def test_every_precision_gives_the_float32_figures(precision):
     rounded = DataLoader(TensorDataset(images.to(module.dtype).float(), masks))
     plain = trainer_with(*all_monitors())
     plain.validate(copy.deepcopy(module).float(), rounded, verbose=False)
-    assert_same_figures(logged(trainer, FIGURES), logged(plain, FIGURES))
+    actual, expected = logged(trainer, FIGURES), logged(plain, FIGURES)
+    # Swaps run in the run's own precision.
+    swapped = {name: actual[name] for name in actual if name.startswith("bias/")}
+    assert swapped == pytest.approx({name: expected[name] for name in swapped}, abs=0.02)
+    assert_same_figures(actual, expected | swapped)
 
 
 def test_no_record_waits_for_the_garbage_collector():

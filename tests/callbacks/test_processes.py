@@ -3,6 +3,8 @@
 import json
 import sys
 import warnings
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import lightning
@@ -12,7 +14,8 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 import conceptwatch as cw
-from tests.bias.worlds import Additive, Watched, batches, scenes
+from conceptwatch.callbacks import budget
+from tests.bias.worlds import Additive, Segmenter, Watched, batches, scenes
 
 from .training import (
     FIGURES,
@@ -104,3 +107,32 @@ def test_a_strategy_that_splits_the_model_is_refused():
 
     with pytest.raises(cw.SetupError, match="FSDPStrategy splits it"):
         Sharded.callbacks[0].setup(Sharded, Module(), "fit")
+
+
+def test_the_sample_is_the_same_when_it_is_a_part_of_the_set_and_lies_on_disk(tmp_path):
+    def monitors():
+        return [cw.ContextBiasMonitor(layers="net.concepts", max_swaps=40, memory_gb=1e-4)]
+
+    def validate(trainer):
+        trainer.validate(Watched(Additive(0.7)), batches(scenes(301)), verbose=False)
+
+    [[alone]], shared = (histories(tmp_path, n, validate, monitors()) for n in (1, 3))
+    assert alone["bias/alerts"] == 1 and all(figures == alone for [figures] in shared)
+
+
+class SlowOnRank1(FailsOnce):
+    def forward(self, images):
+        return self.net(images)
+
+    def on_fit_start(self):
+        # This rank's clock says that a measurement took an hour.
+        if self.global_rank == 1:
+            budget.perf_counter = partial(next, count(0, 3600))
+
+
+def test_rank_0_decides_for_all_whether_to_measure(tmp_path):
+    def fit(trainer):
+        trainer.fit(SlowOnRank1(Segmenter(), [0.7] * 3), batches(scenes(8)), batches(scenes(40)))
+
+    for history in histories(tmp_path, 2, fit, [cw.ContextBiasMonitor(concepts=False)]):
+        assert [figures["bias/alerts"] for figures in history] == [1, 1, 1]

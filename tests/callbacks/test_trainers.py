@@ -131,7 +131,7 @@ def test_ctrl_c_leaves_the_model_as_it_was(passes):
 
 
 def test_every_n_epochs_leaves_nothing_stale_and_crashes_no_checkpoint(tmp_path):
-    measured, saver = [], ModelCheckpoint(tmp_path, monitor="camiou/eigen_cam/fg", mode="max")
+    measured, saver = [], ModelCheckpoint(tmp_path, monitor="camiou/eigen_cam/bg")
     recorder = LambdaCallback(
         on_train_epoch_end=lambda t, _: measured.append(bool(logged(t, "cost/cam")))
     )

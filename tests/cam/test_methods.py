@@ -200,9 +200,8 @@ def test_real_architectures_with_default_layers(name, layer):
     methods = ["score_cam", "eigen_cam", "grad_cam", "lrp"] + ["crown_cam"] * case.task.has_boxes
     found = cw.cam.compute(case.model, case.images, methods, channels=3, task=case.task)
     assert all(
-        cam.shape == (1, 64, 64) and cam.min() >= 0 and cam.max() <= 1 for cam in found.values()
-    )
-    assert found["lrp"].any() and found["eigen_cam"].any()
+        cam.shape == (1, 64, 64) and (cam.min(), cam.max()) == (0, 1) for cam in found.values()
+    ), {method: float(cam.max()) for method, cam in found.items()}
     assert_near(cw.cam.eigen_cam(case.model, case.images, layer), found["eigen_cam"], 1e-5)
 
 

@@ -1,10 +1,12 @@
 import lightning
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MetricCollection
 
 import conceptwatch as cw
+from tests.networks import conv, stripes
 
 
 @pytest.fixture
@@ -47,3 +49,25 @@ def test_nothing_positive_is_nan_and_not_zero():
 def test_the_wrong_number_of_concepts(maps):
     with pytest.raises(cw.SetupError, match="has 3 concepts"):
         cw.ContextScore(5).update(*maps)
+
+
+def test_an_explanation_gives_the_score_of_each_layers_whole_heatmap():
+    model = nn.Sequential(conv(3, 6, bias=False), nn.ReLU(), conv(6, 5, bias=False), nn.ReLU())
+    model.append(conv(5, 3, bias=False))
+    images, masks = stripes(3)
+    masks[:, :3] = 255
+    result = cw.explain(model, images, masks, ["0", "2"])
+    background = torch.stack([each.background for each in result.objects])
+    ignored = (masks == 255)[:1].expand_as(background)
+    assert torch.equal(background[0], (masks[0] != result.objects[0].label) & ~ignored[0])
+    heatmaps = torch.stack([result.heatmap(i, "2") for i in range(len(background))])
+    of_maps = cw.ContextScore()(heatmaps, background, ignored)
+    # Concepts weigh by all their relevance, and heatmaps by what is not on ignored pixels.
+    assert float(cw.ContextScore(layer="2")(result)) == pytest.approx(float(of_maps), abs=0.005)
+    both = [float(cw.ContextScore(layer=layer)(result)) for layer in result.layers]
+    assert float(cw.ContextScore()(result)) == pytest.approx(sum(both) / 2)
+    torch.testing.assert_close(
+        cw.ContextScore(5, layer="2")(result), result.context["2"].nanmean(0)
+    )
+    with pytest.raises(cw.SetupError, match=r"layer=: \['0', '2'\]"):
+        cw.ContextScore(5).update(result)

@@ -9,6 +9,8 @@ from torchvision.ops import box_area
 
 import conceptwatch as cw
 from benchmarks import zoo
+from conceptwatch.relevance.rules import mixing, weighted
+from conceptwatch.relevance.rules.proportional import Proportional, split, total
 from tests.networks import assert_near, assert_same
 
 
@@ -22,7 +24,7 @@ def test_every_rule_runs_and_one_pass_scores_match_the_heatmaps(name):
         whole = result.heatmap(index)
         start = found.score if found.box else found.region.sum()
         assert whole.shape == (96, 128) and whole.min() >= 0
-        assert 0.01 < whole.sum() / start < 1.01
+        assert 0 < whole.sum() / start < 1.01
         for layer in result.layers:
             concept = result.relevance[layer][index].argmax()
             heatmap = result.heatmap(index, layer, concept)
@@ -32,6 +34,27 @@ def test_every_rule_runs_and_one_pass_scores_match_the_heatmaps(name):
         heatmap = case.explain(rule=rule, layers=result.layers, signed_concepts=0).heatmap(0)
         assert heatmap.isfinite().all() and heatmap.any()
     torch.testing.assert_close(case.model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_all_relevance_arrives_that_no_bias_absorbs(name, monkeypatch):
+    """The rules are made to leave biases out. A neuron that only its bias fires then keeps all."""
+
+    def backward(step, relevance, original=Proportional.backward):
+        is_fed = sum(each.gain != 0 for each in step._splits) > 0
+        kept.append(float((relevance * ~is_fed).sum()))
+        return original(step, relevance)
+
+    for module in (weighted, mixing):
+        monkeypatch.setattr(module, "split", lambda terms, bias=None, small=0.0: split(terms))
+    monkeypatch.setattr(mixing, "total", lambda terms, bias=None: total(terms))
+    result = zoo.build(name, (96, 128), objects=2).explain()
+    monkeypatch.setattr(Proportional, "backward", backward)
+    assert len(result.objects) == 2
+    for index, found in enumerate(result.objects):
+        kept, start = [], found.score if found.box else int(found.region.sum())
+        arrived = float(result.heatmap(index).sum())
+        assert arrived + sum(kept) == pytest.approx(start, rel=0.01) and arrived > start / 4
 
 
 @pytest.mark.parametrize(

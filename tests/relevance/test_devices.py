@@ -2,7 +2,6 @@
 
 import weakref
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,19 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import conceptwatch as cw
-from conceptwatch.bias.swaps import swap_background
-from conceptwatch.bias.trials import Bench, Stage, Trial
+from conceptwatch.bias.donors import Donors
+from conceptwatch.bias.swapper import Swapper
+from conceptwatch.model import read_inputs
 from conceptwatch.relevance import graph
-from conceptwatch.relevance.budget import Purse
-from conceptwatch.relevance.explainer import record
-from conceptwatch.relevance.forward import Subject
-from conceptwatch.relevance.study import Study
-from conceptwatch.tasks.bank import Bank
-from conceptwatch.tasks.infer import read_inputs
+from conceptwatch.relevance.recording import record
 from conceptwatch.tracing.tape import Node, ancestry
 from conceptwatch.tracing.thrift import Thrift
 from tests.bias import worlds
 from tests.networks import Lambda, Skips, conv, plain, stripes
+from tests.sampling.samples import sample_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -175,45 +171,26 @@ def test_a_detectors_waits_do_not_depend_on_its_objects():
     )
 
 
-def bench_with(classes, boxes):
-    """Every image has the same stripes, so that swaps differ only in how many objects they see."""
-    images, masks = stripes(4, (16, 48), classes)
-    targets = masks
-    if boxes:
-        targets = [target for _, target in worlds.boxed(zip(images, masks, strict=True))]
-        model = Lambda(lambda image: [targets[0] | {"scores": torch.ones(classes - 1)}])
-    else:
-        model = Lambda(lambda image: 9.0 * (masks[:1] == torch.arange(8)[:, None, None])[None])
-    task, samples = read_inputs(model, images, targets, None)
-    bank = Bank(4)
-    for sample in samples:
-        bank.offer(sample, task.labelled(sample, 8))
-    spread = lambda work, items, _: list(map(work, items))  # noqa: E731
-    return Bench(Study(Subject(model), task, 8, bank, images.device, spread), 0, Purse())
-
-
 @pytest.mark.parametrize("boxes", [False, True])
-def test_the_waits_of_sightings_and_swaps_do_not_depend_on_the_objects(boxes):
-    def counts(classes):
-        bench = bench_with(classes, boxes)
-        bank = bench.study.bank
-        picks = [pick for pick in bank.first(4) if pick.image == bank.images[0] and pick.label > 1]
-        stage = Stage(*bank.images[:3], neighbour=1, spared=frozenset({2}))
-        with Waits() as looking:
-            bench.look_at(picks)
-        with Waits() as swapping:
-            bench.run([Trial(pick, stage) for pick in picks])
-        assert all(bench.sightings[pick].touching for pick in picks)
-        assert [min(pair) > 0.9 for pair in bench.scores.values()] == [True] * (classes - 2)
-        photo = bench.photo(bank.images[0])
-        target = photo.targets[picks[0].slot]
-        with Waits() as pasting:
-            swap_background(
-                photo, target, replace(photo, targets={0: target}), 0, bench.photo(bank.images[1])
-            )
-        return looking.count, swapping.count, pasting.count
+def test_a_round_of_swaps_waits_once_a_batch(boxes):
+    images, masks = map(torch.stack, zip(*worlds.scenes(32), strict=True))
+    targets = [target for _, target in worlds.boxed(zip(images, masks, strict=True))]
+    found = targets[0] | {"scores": torch.ones(1)}
+    model = Lambda(lambda x: [found] * len(x)) if boxes else worlds.Segmenter()
+    frozen, sample = sample_of(model, images, targets if boxes else masks, 4)
+    swapper, objects = Swapper(frozen, sample), sample.objects[worlds.BOAT]
+    swaps = [swap for each in objects for swap in Donors(sample, 0).background_swaps(each)]
 
-    assert counts(4) == counts(8)
+    class DeviceWaits(Waits):
+        # Planning reads tensors of boxes that never left the host.
+        NAMES = Waits.NAMES - {"numpy", "tolist"}
+
+    with DeviceWaits() as looking:
+        swapper.score_originals(objects)
+    with DeviceWaits() as swapping:
+        swapper.score_swaps(swaps)
+    assert len(swapper.originals) >= 16 and len(swapper.scores) == 64
+    assert (looking.count, swapping.count) == (1, 2 * 64 // 16)
 
 
 @contextmanager
@@ -231,13 +208,13 @@ def outputs_of(modules):
 
 def test_a_record_frees_what_lies_between_a_convolution_and_its_activation():
     model = plain()
-    task, [sample] = read_inputs(model, *stripes(1), None)
+    frozen, one = read_inputs(model, *stripes(1), None)
     with outputs_of([*model[0], *model[2]]) as memory:
-        recording = record(Subject(model), task, sample)
+        recording = record(frozen, one)
     assert [each() is not None for each in memory] == [False, False, True] * 2
     path = ancestry(recording.recorder.node_of(recording.output.scores))
     [_, norm, _] = [node for node in path if "batch_norm" in node.operation]
-    torch.testing.assert_close(norm.tensor, model[2][:2](model[:2](sample.image[None])))
+    torch.testing.assert_close(norm.tensor, model[2][:2](model[:2](one.stacked())))
 
 
 def test_a_decoders_joined_and_enlarged_maps_are_not_kept():

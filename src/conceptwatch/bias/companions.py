@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SetupError
+from ..model import read_inputs
 from ..relevance.explainer import Explainer, Method, traces
 from ..relevance.flipping import Flipper
-from ..relevance.forward import Subject
 from ..tasks import Task
-from ..tasks.infer import read_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +43,12 @@ def flip_concepts(
     If they do, flipping them lowers the logit of the objects of ``label`` in images that also
     have a labelled ``companion``, and not in the others. The first arguments are as in ``explain``.
     """
-    task, samples = read_inputs(model, images, targets, task)
-    subject = Subject(model)
-    explainer = Explainer(subject, task, [layer], Method.of("gradient"), replays=True)
+    frozen, batch = read_inputs(model, images, targets, task)
+    explainer = Explainer(frozen, [layer], Method.of("gradient"), replays=True)
     sides: dict[bool, list[Tensor]] = {
         side: [torch.zeros(0, len(concepts))] for side in (True, False)
     }
-    for position, trace in traces(explainer, samples):
+    for _, trace in traces(explainer, batch):
         layers = trace.attribution.layers
         if layer not in layers:
             raise SetupError(f"{layer!r} stands for the layers {[*layers]}. Name one of them.")
@@ -60,10 +58,9 @@ def flip_concepts(
                 f"The concepts of {layer!r} are the numbers 0 to {channels[-1]}, not {concepts}."
             )
         kept = (torch.as_tensor(concepts)[:, None].cpu() == torch.tensor(channels)).cumsum(0) == 0
-        labelled = task.labelled(samples[position], trace.prediction.num_classes)
         for match in trace.matches:
             if match.label == label:
-                flipper = Flipper(subject, trace, match)
+                flipper = Flipper(frozen, trace, match)
                 change = flipper.logits(layer, kept) - flipper.logit
-                sides[companion in labelled.values()].append(change[None].cpu())
+                sides[companion in trace.annotation.labels].append(change[None].cpu())
     return FlipEffect(torch.cat(sides[True]), torch.cat(sides[False]))

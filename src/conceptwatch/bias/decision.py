@@ -6,11 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from ..errors import SetupError
-from ..functional.reliance import clustered_bounds
-from .verdict import Status
+from ..errors import BiasCheckError, SetupError
+from .verdict import Status, Verdict, alerts_among
 
 RISK = 0.05
 FIRST_ROUND = 20
@@ -55,26 +52,18 @@ class Criteria:
         lower = sum(count**2 for count in own) / sum(count**2 for count in rounds)
         return RISK * lower / tests, RISK * len(own) / len(rounds)
 
-
-@dataclass(frozen=True)
-class Estimate:
-    status: Status
-    reliance: float
-    lower: float
-    upper: float
+    def status(self, lower: float, upper: float) -> Status:
+        if lower > self.threshold:
+            return "alert"
+        return "clean" if upper < self.tolerance else "undecided"
 
 
-def estimate(
-    pairs: np.ndarray,
-    groups: Sequence[Sequence[object]],
-    risks: tuple[float, float],
-    criteria: Criteria,
-) -> Estimate:
-    """The first three arguments are those of ``clustered_bounds``."""
-    lower, upper = clustered_bounds(pairs, groups, risks)
-    status: Status = "undecided"
-    if lower > criteria.threshold:
-        status = "alert"
-    elif upper < criteria.tolerance:
-        status = "clean"
-    return Estimate(status, float(1 - pairs[:, 1].sum() / pairs[:, 0].sum()), lower, upper)
+def release_check(verdicts: Sequence[Verdict], failure: str | None = None) -> None:
+    """``failure`` is the fault that left a measurement without verdicts."""
+    if alerts := alerts_among(verdicts):
+        raise BiasCheckError("\n".join(map(str, alerts)))
+    common = [verdict for verdict in verdicts if verdict.images >= FEWEST_IMAGES]
+    untested = [verdict for verdict in common if verdict.status == "not testable"]
+    if 2 * len(untested) >= len(common):
+        reasons = failure or " ".join(map(str, (untested or verdicts)[:8]))
+        raise BiasCheckError(f"Too few classes could be tested for context bias. {reasons}")

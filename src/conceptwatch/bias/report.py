@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import count
@@ -17,10 +18,18 @@ from .verdict import Verdict
 FORMAT_VERSION = 2
 
 
+def unused_path(folder: str, stage: str, step: int) -> str:
+    """So that no report is overwritten."""
+    system, root = url_to_fs(folder)
+    stem = f"bias-{stage}-step-{step}"
+    names = (f"{stem}.json" if number == 1 else f"{stem}-{number}.json" for number in count(1))
+    return next(f"{folder}/{name}" for name in names if not system.exists(f"{root}/{name}"))
+
+
 def write_report(
-    folder: str, run: Mapping[str, Any], criteria: Criteria, verdicts: Sequence[Verdict]
-) -> str:
-    """Returns the file's path. ``run`` has the stage, epoch and step. No report is overwritten."""
+    path: str, run: Mapping[str, Any], criteria: Criteria, verdicts: Sequence[Verdict]
+) -> None:
+    """``run`` has the stage, epoch and step."""
     report = {
         "format_version": FORMAT_VERSION,
         **run,
@@ -31,15 +40,11 @@ def write_report(
             for verdict in verdicts
         ],
     }
-    system, root = url_to_fs(folder)
-    system.makedirs(root, exist_ok=True)
-    stem = f"bias-{run['stage']}-step-{run['step']}"
-    names = (f"{stem}{f'-{number}' * (number > 1)}.json" for number in count(1))
-    name = next(name for name in names if not system.exists(f"{root}/{name}"))
+    system, file = url_to_fs(path)
+    system.makedirs(posixpath.dirname(file), exist_ok=True)
     # A full disk must not leave half a report under a report's name.
-    system.pipe_file(f"{root}/.partial", json.dumps(report, indent=1, allow_nan=False).encode())
-    system.mv(f"{root}/.partial", f"{root}/{name}")
-    return f"{folder}/{name}"
+    system.pipe_file(f"{file}.partial", json.dumps(report, indent=1, allow_nan=False).encode())
+    system.mv(f"{file}.partial", file)
 
 
 def _finite(value: Any) -> Any:

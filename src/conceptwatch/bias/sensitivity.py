@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..model import read_inputs
 from ..relevance.explainer import Explainer, Method, traces
 from ..relevance.explanation import Object
-from ..relevance.forward import Subject
 from ..relevance.recipe import Rule, RuleName
 from ..relevance.replay import Replay
 from ..tasks import Task
-from ..tasks.infer import read_inputs
 
 _OPACITIES = (1.0, 0.5)
 _PERTURBATIONS = 4 * len(_OPACITIES)
@@ -68,18 +67,18 @@ def perturb_backgrounds(
         >>> background_sensitivity(found.relevance["0"], found.perturbed["0"], True).shape
         torch.Size([8])
     """
-    task, samples = read_inputs(model, images, targets, task)
-    subject, chance = Subject(model), torch.Generator().manual_seed(seed)
-    explainer = Explainer(subject, task, layers, Method.of(rule), replays=True)
+    frozen, batch = read_inputs(model, images, targets, task)
+    chance = torch.Generator().manual_seed(seed)
+    explainer = Explainer(frozen, layers, Method.of(rule), replays=True)
     objects, rows = [], []
-    for position, trace in traces(explainer, samples):
-        replay, image = Replay(trace.output), samples[position].image
+    for position, trace in traces(explainer, batch):
+        replay, image = Replay(trace.output), batch.images[position]
         for match in trace.matches:
             objects.append(Object.of(position, match))
             rows.append(trace.relevance(match))
-            for pixels in perturbations(image, match.background, chance):
-                output = subject.call(partial(replay.on, pixels), image.device)
-                start = task.start_at(output.tensor, match)
+            for pixels in perturbations(image, objects[-1].background, chance):
+                output = frozen.call(partial(replay.on, pixels))
+                start = frozen.task.start_at(output.tensor, match)
                 rows.append(explainer.along(trace, output).relevance(replace(match, start=start)))
     stacked = {
         name: torch.cat([trace.like, *(row[name] for row in rows)]).view(

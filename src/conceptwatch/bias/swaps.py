@@ -1,18 +1,19 @@
-"""The two images of a swap. They differ in their background and share every seam."""
+"""The two images of a swap. They differ in their background and share every seam.
+
+A swap is planned on the host from its annotations, and composed on the device in a batch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from functools import reduce
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
-from ..tasks import Target
-from .pixels import extent, grown, healed, material, shifted
+from ..tasks import Annotation, Batch, Mask
+from .pixels import Move, as_floats, as_type, inpaint, planes, resize_onto, shift, texture_from
 
 # Labels miss an object's rim, which would give it away after it is erased.
 RIM = 0.012
@@ -23,119 +24,103 @@ _ALIKE = 4
 
 
 @dataclass(frozen=True)
-class Photo:
-    """An image in floating point, its labelled objects by slot, and where it is not padding."""
+class SwapSpec:
+    """A recipe for two images, by the keys of three.
 
-    image: Tensor
-    targets: Mapping[int, Target]
-    inside: Tensor
+    Either the object ``pasted`` takes the place of the control's object ``replaced``. Or the class
+    ``neighbour`` is replaced in the source, which serves all the ``spared`` classes at once.
+    """
 
-    @property
-    def labels(self) -> set[int]:
-        return {target.label for target in self.targets.values()}
-
-    def region_of(self, labels: Collection[int]) -> Tensor:
-        region = torch.zeros_like(self.inside)
-        for target in self.targets.values():
-            if target.label in labels:
-                region |= target.region
-        return region
-
-    def fitted_to(self, other: Photo) -> Photo:
-        """Stretched over the unpadded part of ``other``."""
-        if self.inside.shape == other.inside.shape and torch.equal(self.inside, other.inside):
-            return self
-        top, left, bottom, right = extent(self.inside)
-        up, start, down, end = extent(other.inside)
-
-        def fit(planes: Tensor, canvas: Tensor, mode: str) -> Tensor:
-            cropped = planes[None, :, top:bottom, left:right]
-            size, smooth = (down - up, end - start), mode == "bilinear"
-            canvas[:, up:down, start:end] = interpolate(cropped, size, mode=mode, antialias=smooth)
-            return canvas
-
-        def fit_mask(mask: Tensor) -> Tensor:
-            return fit(mask[None].byte(), torch.zeros_like(other.inside)[None], "nearest-exact")[0]
-
-        targets = {
-            slot: Target(slot, target.label, fit_mask(target.region), other.inside)
-            for slot, target in self.targets.items()
-        }
-        return Photo(fit(self.image, other.image.clone(), "bilinear"), targets, other.inside)
+    source: bytes
+    control: bytes
+    foreign: bytes
+    pasted: int | None = None
+    replaced: int | None = None
+    neighbour: int | None = None
+    spared: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
-class Side:
-    """One image of a swap, the objects to score on it, and its background with none pasted."""
+class SwappedImages:
+    """For each swap: its two images, and the foreign one's background with nothing pasted.
 
-    image: Tensor
-    targets: Mapping[int, Target]
-    backdrop: Tensor
-
-
-class Swap(NamedTuple):
-    control: Side
-    foreign: Side
-
-
-def swap_background(
-    source: Photo, target: Target, control: Photo, instance: int, foreign: Photo
-) -> Swap:
-    """On each donor, ``target`` takes the place of an object and so meets its surroundings.
-
-    That is the control's own ``instance``, and the foreign object that is most its size; with no
-    such object, the place is the control's. The donors are fitted to ``source``. The replaced
-    objects would speak for or against the pasted one, so they are erased, each in both images.
+    A swap that is not ``possible`` has images that mean nothing.
     """
-    area, vacated = int(target.region.count_nonzero()), control.targets[instance].region
-    rivals = _rivals(foreign, area, control.labels)
-    alike = [region for size, region in rivals if area / _ALIKE <= size <= area * _ALIKE]
-    moves = [
-        _move(target.region, place, source.inside) for place in (vacated, [*alike, vacated][0])
-    ]
-    placed = [_moved(target, *move, source.inside) for move in moves]
-    erased = [vacated, *(region for _, region in rivals[:1])]
-    erased += [r & (r & placed[1].region).any() for size, r in rivals if size <= area * _ALIKE]
-    hole = grown(reduce(torch.logical_or, erased), RIM) & source.inside
-    both = torch.cat([control.image, foreign.image])
-    if hole.any():
-        both = healed(both, hole, source.inside)
-    return Swap(
-        *(
-            Side(
-                torch.where(own.region, shifted(source.image, *move), backdrop),
-                {own.slot: own},
-                backdrop,
-            )
-            for own, move, backdrop in zip(placed, moves, both.chunk(2), strict=True)
-        )
-    )
+
+    control: Batch
+    foreign: Batch
+    background: Tensor
+    possible: Sequence[bool]
 
 
-def _rivals(foreign: Photo, area: int, usual: Collection[int]) -> list[tuple[int, Tensor]]:
-    """The areas and regions of the objects that the control lacks, nearest to ``area`` first."""
-    regions = [each.region for each in foreign.targets.values() if each.label not in usual]
-    whole, *sizes = torch.stack([r.count_nonzero() for r in (foreign.inside, *regions)]).tolist()
-    sized = zip(sizes, regions, strict=True)
-    rivals = [(size, region) for size, region in sized if 0 < size <= _LARGEST_RIVAL * whole]
-    return sorted(rivals, key=lambda rival: max(rival[0] / area, area / rival[0]))
+def widen(mask: Mask, share: float) -> Mask:
+    """Dilated by this share of the image's longer side, and at least a pixel."""
+    return mask.dilate(max(1, round(share * max(mask.size))))
 
 
-def _moved(target: Target, down: int, right: int, inside: Tensor) -> Target:
-    corners = target.corners
-    if corners is not None:
-        corners = corners + corners.new_tensor([right, down] * 2)
-    return replace(
-        target, region=shifted(target.region, down, right), valid=inside, corners=corners
-    )
+def paste_objects(
+    specs: Sequence[SwapSpec], sources: Batch, controls: Batch, foreigners: Batch
+) -> SwappedImages:
+    """On each donor the object takes the place of another, and so meets its surroundings."""
+    images, own = as_floats(sources.stacked()), sources.annotations
+    triples = zip(specs, own, controls.annotations, foreigners.annotations, strict=True)
+    holes, *moves = zip(*(plan_paste(*each) for each in triples), strict=True)
+    donors = torch.cat([resize_onto(each, images, own) for each in (controls, foreigners)], 1)
+    backgrounds = inpaint(donors, holes, [each.inside for each in own]).chunk(2, 1)
+    sides = []
+    for background, side_moves in zip(backgrounds, moves, strict=True):
+        placed = [
+            annotation.with_moved_object(spec.pasted, *move)
+            for annotation, spec, move in zip(own, specs, side_moves, strict=True)
+            if spec.pasted is not None
+        ]
+        regions = planes([each.region(0) for each in placed], images)
+        pasted = torch.where(regions, shift(images, side_moves), background)
+        sides.append(Batch(as_type(pasted, sources.images[0].dtype), placed, sources.as_list))
+    possible = [each.region(0).area > 0 for each in sides[0].annotations]
+    return SwappedImages(sides[0], sides[1], backgrounds[1], possible)
 
 
-def _move(region: Tensor, place: Tensor, inside: Tensor) -> tuple[int, int]:
+def plan_paste(
+    spec: SwapSpec, source: Annotation, control: Annotation, foreign: Annotation
+) -> tuple[Mask, Move, Move]:
+    """What to erase from both donors, and how far the object moves on each.
+
+    Its place is that of the control's replaced object, and that of the foreign object that is most
+    its size; with no such object, the control's again. The replaced objects would speak for or
+    against the pasted one, so they are erased, each in both images.
+    """
+    assert spec.pasted is not None and spec.replaced is not None
+    control, foreign = control.resized_to(source), foreign.resized_to(source)
+    region, vacated = source.region(spec.pasted), control.region(spec.replaced)
+    area = max(1, region.area)
+    rivals = _rivals(foreign, area, set(control.labels))
+    alike = [slot for slot in rivals[:1] if area / _ALIKE <= foreign.areas[slot] <= area * _ALIKE]
+    place = foreign.region(alike[0]) if alike else vacated
+    moves = _move(region, vacated, source.inside), _move(region, place, source.inside)
+    placed = region.shift(*moves[1])
+    left, top, right, bottom = placed.bbox
+    is_near = (foreign.boxes[:, :2] <= (right, bottom)) & (foreign.boxes[:, 2:] >= (left, top))
+    is_near = is_near.all(1) & (foreign.areas <= area * _ALIKE)
+    covered = [slot for slot in rivals if is_near[slot] and (foreign.region(slot) & placed).area]
+    erased = Mask.union([vacated, *map(foreign.region, rivals[:1] + covered)], source.size)
+    return widen(erased, RIM) & source.inside, *moves
+
+
+def _rivals(foreign: Annotation, area: int, usual: Collection[int]) -> list[int]:
+    """The slots of the objects whose class the control lacks, nearest to ``area`` first."""
+    areas = foreign.areas
+    is_object = (areas > 0) & (areas <= _LARGEST_RIVAL * foreign.inside.area)
+    slots = np.flatnonzero(is_object & ~np.isin(foreign.labels, list(usual)))
+    return list(slots[np.abs(np.log(areas[slots] / area)).argsort(kind="stable")])
+
+
+def _move(region: Mask, place: Mask, inside: Mask) -> Move:
     """From the middle of ``region`` toward that of ``place``, as far as it stays whole."""
-    if not place.any():
+    if not place.area:
         return 0, 0
-    own, goal, frame = extent(region), extent(place), extent(inside)
-    down, right = (
+    own, goal, frame = region.bbox, place.bbox, inside.bbox
+    right, down = (
         min(
             max((goal[i] + goal[i + 2] - own[i] - own[i + 2]) // 2, frame[i] - own[i]),
             frame[i + 2] - own[i + 2],
@@ -145,18 +130,37 @@ def _move(region: Tensor, place: Tensor, inside: Tensor) -> tuple[int, int]:
     return down, right
 
 
-def swap_neighbour(
-    source: Photo, neighbour: int, spared: Collection[int], control: Photo, foreign: Photo
-) -> Swap | None:
-    """Replace one class's pixels: with that class from ``control``, and with other things.
+def replace_neighbours(
+    specs: Sequence[SwapSpec], sources: Batch, controls: Batch, foreigners: Batch
+) -> SwappedImages:
+    """Replace one class's pixels: with that class from the control, and with other things."""
+    images, own = as_floats(sources.stacked()), sources.annotations
+    triples = zip(specs, own, controls.annotations, foreigners.annotations, strict=True)
+    plans = [_plan_replacement(*each) for each in triples]
+    holes, *wanted = zip(*plans, strict=True)
+    fillers = [
+        texture_from(resize_onto(donors, images, own), masks, holes)
+        for donors, masks in zip((controls, foreigners), wanted, strict=True)
+    ]
+    in_hole, dtype = planes(holes, images), sources.images[0].dtype
+    control, foreign = (
+        Batch(as_type(torch.where(in_hole, filler, images), dtype), own, sources.as_list)
+        for filler in fillers
+    )
+    return SwappedImages(control, foreign, fillers[1], [all(m.area for m in p) for p in plans])
 
-    The ``spared`` classes keep their pixels and never fill the hole. None if there is nothing to
-    replace, or nothing to replace it with.
-    """
-    hole = source.region_of([neighbour]) & ~source.region_of(spared)
-    alike = control.region_of([neighbour]) & ~control.region_of(spared)
-    other = ~grown(foreign.region_of([neighbour, *spared]), RIM) & foreign.inside
-    if not (hole.any() and alike.any() and other.any()):
-        return None
-    fillers = material(control.image, alike, hole), material(foreign.image, other, hole)
-    return Swap(*(Side(torch.where(hole, f, source.image), source.targets, f) for f in fillers))
+
+def _plan_replacement(
+    spec: SwapSpec, source: Annotation, control: Annotation, foreign: Annotation
+) -> tuple[Mask, Mask, Mask]:
+    """The hole, and each donor's pixels that may fill it. Spared classes are in none of them."""
+    assert spec.neighbour is not None
+    control, foreign = control.resized_to(source), foreign.resized_to(source)
+    hole, alike = (
+        each.region_of([spec.neighbour]) - each.region_of(spec.spared) for each in (source, control)
+    )
+    return (
+        hole,
+        alike,
+        foreign.inside - widen(foreign.region_of({spec.neighbour, *spec.spared}), RIM),
+    )

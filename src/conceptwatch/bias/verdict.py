@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -41,8 +42,8 @@ class Verdict:
         leans_on: the labelled class whose absence causes the loss, if there is one.
         concepts: the concepts that carry an alert.
         reason: why the class is undecided or not testable.
-        tested_at: None if it is from this validation. Else it was not the class's turn, and this
-            is the step of its latest test.
+        tested_at: None if it is from the latest validation. If that was not measured, the step of
+            the last one that was.
     """
 
     label: int
@@ -89,3 +90,9 @@ class Verdict:
             named = ", ".join(f"{each.layer} #{each.index}" for each in self.concepts)
             text += f"; the background concepts that carry it: {named}"
         return f"{text}; {self.note}." if self.note else f"{text}."
+
+
+def alerts_among(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    """The largest reliance first."""
+    alerts = (verdict for verdict in verdicts if verdict.status == "alert")
+    return sorted(alerts, key=lambda alert: -alert.reliance)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..tasks import Sample
+from ..sampling import Sample
 
 # (mean, deviation) of the usual ways to scale a photograph: none, bytes, ±1 and ImageNet's.
 _USUAL = (
@@ -34,12 +34,10 @@ class Colours:
     scale: Tensor
 
     @classmethod
-    def of(cls, samples: Mapping[bytes, Sample]) -> Colours:
+    def of(cls, images: Iterable[Tensor]) -> Colours:
         """A usual scale if the pixels fit it, and else each channel's own range."""
-        images = (three_channels(samples[key].image) for key in sorted(samples)[:_IMAGES_READ])
-        pixels = torch.cat(
-            [each.flatten(1)[:, :: 1 + each.numel() // 30_000] for each in images], 1
-        )
+        thinned = (each.flatten(1)[:, :: 1 + each[0].numel() // 10_000, None] for each in images)
+        pixels = torch.cat([three_channels(each)[..., 0] for each in thinned], 1)
         low, high = pixels.quantile(torch.tensor([0.001, 0.999]), 1)
         for mean, deviation in map(torch.tensor, _USUAL):
             darkest, lightest = (low * deviation + mean).min(), (high * deviation + mean).max()
@@ -47,6 +45,11 @@ class Colours:
                 return cls(mean, deviation)
         scale = 1 / (high - low).clamp(min=1e-12)
         return cls(-low * scale, scale)
+
+    @classmethod
+    def of_sample(cls, sample: Sample) -> Colours:
+        keys = sample.images[:_IMAGES_READ]
+        return sample.ranks.gather(lambda: cls.of(sample.load([k]).images[0] for k in keys))[0]
 
     def __call__(self, image: Tensor) -> Tensor:
         """3 × height × width in [0, 1]."""

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from PIL import Image
+from torchmetrics import MeanMetric
 
 from ..faithfulness.summary import MODES, LayerFaithfulness
-from .page import Page
-from .text import listed, markdown, markdown_table, printable, score, tag
+from ..tasks.names import listed
+from .summaries import Summaries
+from .text import markdown, markdown_table, printable, score, tag
 
 
-def add_faithfulness(page: Page, layers: Sequence[LayerFaithfulness], ranking: str) -> None:
+def add_faithfulness(
+    summaries: Summaries, layers: Sequence[LayerFaithfulness], ranking: str
+) -> None:
     rows = [["layer", "objects", "flipping", "margin", "insertion", "margin", "concepts for 80%"]]
     for layer in layers:
         figures = {tag("complexity", layer.name, k): v for k, v in layer.complexity.items()}
@@ -25,18 +29,20 @@ def add_faithfulness(page: Page, layers: Sequence[LayerFaithfulness], ranking: s
                 f"{score(own[key])} ± {score(own[f'{key}_error'])}"
                 for key in ("normalised", "margin")
             ]
-        page.scalars |= {name: value for name, value in figures.items() if math.isfinite(value)}
+        summaries.scalars |= {
+            name: value for name, value in figures.items() if math.isfinite(value)
+        }
         rows.append([*cells, score(layer.complexity["share"])])
         if len(layer.curves):
-            page.pictures[tag("faithfulness", layer.name)] = curve_picture(layer, ranking)
+            summaries.pictures[tag("faithfulness", layer.name)] = curve_picture(layer, ranking)
     charts = [_chart(layer) for layer in layers if len(layer.curves)]
-    page.parts["curves"] = {"ranking": ranking, "layers": charts}
+    summaries.parts["curves"] = {"ranking": ranking, "layers": charts}
     measured = [layer for layer in layers if math.isfinite(layer.flipping["margin"])]
     notes = []
     if measured:
-        page.scalars["faithfulness/margin"] = statistics.fmean(
-            m.flipping["margin"] for m in measured
-        )
+        mean = MeanMetric(sync_on_compute=False)
+        mean.update(torch.tensor([layer.flipping["margin"] for layer in measured]))
+        summaries.scalars["faithfulness/margin"] = float(mean.compute())
     if not any(len(layer.curves) for layer in layers):
         notes.append("no faithfulness figures: the model finds none of the sampled objects")
     elif idle := listed([layer.name for layer in layers if layer not in measured]):
@@ -48,10 +54,10 @@ def add_faithfulness(page: Page, layers: Sequence[LayerFaithfulness], ranking: s
             f"{ranking} ranks the concepts of {weak} no better than random, as far as the sampled "
             "objects show. Try more objects" + ', or rule="epsilon"' * (ranking != "epsilon")
         )
-    page.lines += notes
+    summaries.lines += notes
     meaning = f"Normalised areas for {ranking}, their margins over random, and standard errors."
     table = [markdown(meaning), markdown_table(rows)] if layers else []
-    page.texts["faithfulness"] = "\n\n".join([*table, *map(markdown, notes)])
+    summaries.texts["faithfulness"] = "\n\n".join([*table, *map(markdown, notes)])
 
 
 def _changes(layer: LayerFaithfulness) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..bias.verdict import Verdict
-from ..relevance.summary import ClassConcepts
+from ..concepts.summary import ClassConcepts
 from .text import score
 
 

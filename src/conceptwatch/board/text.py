@@ -10,7 +10,10 @@ from urllib.parse import quote
 def tag(*parts: str) -> str:
     """Joins ``parts`` with slashes. What would split or hide a part is percent-encoded."""
     quoted = (
-        "".join(quote(c, safe="") if c in "/%" or not c.isprintable() else c for c in part)
+        "".join(
+            quote(c, safe="", errors="surrogatepass") if c in "/%" or not c.isprintable() else c
+            for c in part
+        )
         for part in parts
     )
     # Some loggers keep a tag as a path.
@@ -40,7 +43,3 @@ def console_table(rows: Sequence[Sequence[str]]) -> str:
 
 def score(value: float) -> str:
     return "n/a" if math.isnan(value) else f"{value:.2f}"
-
-
-def listed(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from ..bias.decision import FEWEST_IMAGES
-from ..bias.report import write_report
-from ..bias.verdict import Verdict
-from ..board.page import Page
-from ..board.text import listed, tag
-from ..errors import BiasCheckError, SetupError
-from ..relevance.explainer import EstimatorName, Explainer, Method
-from ..relevance.forward import Subject
-from ..relevance.recipe import Rule, RuleName
-from ..relevance.study import Job, Outcome, Study
-from ..relevance.summary import ClassConcepts
-from ..tasks import Sample, Task
-from ..tasks.names import ClassNames
-from .concept_log import MOST_OBJECTS, ConceptLog
-from .monitor import Monitor, is_final, require_counts, require_counts_if_given
-from .outlet import moment_of
-from .swap_log import SwapLog
-from .team import MEMORY_GB
+from lightning.pytorch import Trainer
 
-# Of what the swaps could spend, this much is kept for pictures.
-_FOR_PICTURES = 0.2
+from ..bias.alerts import AlertState, announcement
+from ..bias.decision import release_check
+from ..bias.measurement import BiasMeasurement, BiasSettings
+from ..bias.report import unused_path, write_report
+from ..bias.verdict import Verdict, alerts_among
+from ..board.alerts import add_evidence, add_verdicts, closing_lines, evidence_rows, undecided_among
+from ..board.colours import Colours
+from ..board.concepts import CHARTED_CONCEPTS, add_atlas, add_concepts, draw_crop, draw_object
+from ..board.summaries import Summaries
+from ..board.text import tag
+from ..concepts.atlas import make_atlases
+from ..concepts.summary import ClassConcepts, ConceptId
+from ..errors import SetupError, require_counts
+from ..model import FrozenModel
+from ..network import Layers
+from ..relevance.explainer import EstimatorName
+from ..relevance.recipe import Rule, RuleName
+from ..sampling import Sample
+from ..sampling.collector import MEMORY_GB, check_memory
+from ..tasks import Batch, Task
+from .console import guard, say
+from .loggers import report_folder, upload_report
+from .monitor import Monitor
+from .trainer import is_final, moment_of
+
+# A class's pictures take about half a megabyte.
+_PICTURED_IN_FIT, _MOST_PICTURED = 4, 100
 
 
 class ContextBiasMonitor(Monitor):
@@ -42,32 +52,30 @@ class ContextBiasMonitor(Monitor):
         rule: as in ``explain``.
         composite: as in ``explain``.
         estimator: as in ``explain``.
-        objects_per_class: how many labelled objects of each class to explain. By default 20, or as
-            many as the budget pays for. If that is under 3, classes take turns.
+        objects_per_class: how many labelled objects of each class to explain. By default 20.
         top_concepts: how many concepts a class and layer to list and draw.
-        pictured_classes: how many classes get pictures at one validation of ``fit``. They take
-            turns. The last epoch, ``validate`` and ``test`` draw all. By default 4, as far as the
-            budget goes.
+        pictured_classes: how many classes get pictures of their concepts at one measurement during
+            ``fit``. By default 4, and others each time. The last epoch, ``validate`` and ``test``
+            draw up to 100.
         concepts: False leaves out the concepts, and with them all relevance propagation.
         swaps: False leaves out the background swaps, and with them the alerts.
         threshold: a class has an alert once the lower bound of its reliance passes this.
         tolerance: a class is clean once the upper bound is under this.
-        max_swaps: the most swaps for one test. By default 80 during ``fit``, and 320 at its end
-            and in ``validate`` and ``test``, as far as the budget goes.
+        max_swaps: the most swaps for one test. By default 320.
         seed: decides which donors each object meets.
-        memory_gb: the most CPU memory for the sampled images.
+        memory_gb: the most CPU memory for the sampled images. The rest go to a temporary file.
         on_alert: called with a class's ``Verdict`` when its alert starts and when it clears;
             under DDP on rank 0 only.
         fail_on_alert: make ``validate`` and ``test`` raise ``BiasCheckError`` on an alert, or
             if too few classes could be tested.
-        every_n_epochs: in ``fit``, measure only in every n-th epoch and in the last.
-        budget: in ``fit``, the most work to spend over the run, as a share of the training's. It
-            lowers only the counts that you leave out. None means no limit.
+        every_n_epochs: in ``fit``, measure only in every n-th epoch, and the final weights.
+        budget: in ``fit``, the share of the training's time that it may spend. It keeps to that by
+            leaving out validations. None measures every one.
 
     Attributes:
         alerts: the verdicts that are alerts, the largest reliance first.
-        verdicts: each labelled class's ``Verdict`` after the latest validation.
-        classes: that validation's concepts, one ``ClassConcepts`` for each class it explained.
+        verdicts: each labelled class's ``Verdict`` from the latest measurement.
+        classes: that measurement's concepts, one ``ClassConcepts`` for each class it explained.
         report_path: where its JSON report is.
 
     Example:
@@ -78,7 +86,6 @@ class ContextBiasMonitor(Monitor):
 
     key = "context_bias"
     prefixes = ("bias/", "context/")
-    takes_turns = True
 
     def __init__(
         self,
@@ -103,57 +110,40 @@ class ContextBiasMonitor(Monitor):
         on_alert: Callable[[Verdict], object] | None = None,
         fail_on_alert: bool = False,
         every_n_epochs: int = 1,
-        budget: float | None = 0.25,
+        budget: float | None = 0.1,
     ) -> None:
         super().__init__(class_names, model, task, layers, every_n_epochs, budget)
-        require_counts(top_concepts=top_concepts)
-        require_counts_if_given(
-            objects_per_class=objects_per_class, pictured_classes=pictured_classes
-        )
-        if not swaps and (not concepts or on_alert or fail_on_alert):
+        require_counts(pictured_classes=pictured_classes)
+        check_memory(memory_gb)
+        if not swaps and (on_alert or fail_on_alert):
             raise SetupError(
-                "swaps=False turns the alerts off, so it cannot go with on_alert, fail_on_alert or "
-                "concepts=False."
+                "swaps=False turns the alerts off, so it cannot go with on_alert or fail_on_alert."
             )
-        if not memory_gb > 0 or not (on_alert is None or callable(on_alert)):
-            raise SetupError("memory_gb must be more than 0, and on_alert a function.")
-        self._method = Method.of(rule, composite, estimator, max(10, 2 * top_concepts))
-        self._concepts, self._swaps, self._memory_gb = concepts, swaps, memory_gb
-        self._concept_log = ConceptLog(objects_per_class, top_concepts, pictured_classes)
-        self._swap_log = SwapLog(threshold, tolerance, max_swaps, seed, pictured_classes)
+        if not (on_alert is None or callable(on_alert)):
+            raise SetupError(f"on_alert must be a function, not {on_alert!r}.")
+        self._settings = BiasSettings.of(
+            *(rule, composite, estimator, objects_per_class, top_concepts, concepts, swaps),
+            *(threshold, tolerance, max_swaps, seed),
+        )
+        self.memory_gb, self._pictured = memory_gb, pictured_classes or _PICTURED_IN_FIT
         self._on_alert, self._fail_on_alert = on_alert, fail_on_alert
-        self._folder = ""
-        self._forget()
+        self.load_state_dict({})
 
     @property
     def alerts(self) -> list[Verdict]:
-        alerts = [verdict for verdict in self.verdicts if verdict.status == "alert"]
-        return sorted(alerts, key=lambda alert: -alert.reliance)
+        return alerts_among(self.verdicts)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        self._folder = f"{trainer.log_dir or trainer.default_root_dir}/conceptwatch"
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if not self._fail_on_alert or trainer.state.fn == "fit":
-            return
-        if self.alerts:
-            raise BiasCheckError("\n".join(map(str, self.alerts)))
-        common = [verdict for verdict in self.verdicts if verdict.images >= FEWEST_IMAGES]
-        untested = [verdict for verdict in common if verdict.status == "not testable"]
-        if 2 * len(untested) >= len(common):
-            reasons = self._outlet.failure or " ".join(map(str, (untested or self.verdicts)[:8]))
-            raise BiasCheckError(f"Too few classes could be tested for context bias. {reasons}")
-
-    on_test_end = on_validation_end
+    @property
+    def sampled_per_class(self) -> int:
+        return self._settings.sampled_per_class
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self._swap_log.state() | self._concept_log.state()
+        return super().state_dict() | self._alert_state.state_dict() | {"pictured": self._drawn}
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self._swap_log.restore(state)
-        self._concept_log.restore(state)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._alert_state = AlertState(state_dict)
+        self._drawn: int = state_dict.get("pictured", 0)
 
     def _forget(self) -> None:
         self.classes: list[ClassConcepts] = []
@@ -161,61 +151,102 @@ class ContextBiasMonitor(Monitor):
         self.report_path: str | None = None
         self._changes: list[Verdict] = []
 
-    def _objects_needed(self, trainer: Any) -> int:
-        swaps = self._swaps * self._swap_log.most_swaps(is_final(trainer))
-        return max(self._concept_log.objects_per_class or MOST_OBJECTS, swaps // 2)
+    def _skip(self) -> None:
+        self.verdicts, self._changes = self._alert_state.latest, []
 
-    def _check(self, subject: Subject, task: Task, sample: Sample) -> Sequence[str]:
-        if not self._concepts:
-            return []
-        explainer = Explainer(subject, task, self._layers, self._method)
-        trace = explainer.trace(sample)
-        trace.scores(trace.matches[:1])
-        self._layers = explainer.layers
-        return list(trace.attribution.layers)
+    def _check(
+        self, model: FrozenModel, one: Batch, layers: Layers
+    ) -> tuple[Layers, Sequence[str]]:
+        return self._settings.check(model, one, layers)
 
-    def _job(self, study: Study, names: ClassNames) -> Job | None:
-        if not self._concepts:
-            return None
-        explainer = Explainer(study.subject, study.task, self._layers, self._method)
-        endings = {name.rsplit("/", 1)[1] for name in self._followed if name.startswith("context/")}
-        needed = [label for label in study.bank.picks if tag(names[label]) in endings]
-        return self._concept_log.job(study.bank, explainer, self._purse, needed)
-
-    def _measure(self, trainer: Any, study: Study, names: ClassNames, outcome: Outcome) -> Page:
-        page, purse, job = Page(), self._purse, outcome.job
-        if study.bank.per_class < self._objects_needed(trainer):
-            page.lines.append(
-                f"only {study.bank.per_class} objects a class fit into memory_gb={self._memory_gb}"
+    def _measure(self, trainer: Trainer, model: FrozenModel, sample: Sample) -> Summaries:
+        settings, summaries = self._settings, Summaries()
+        # A release check depends on nothing that came before it.
+        held = self._alert_state.open if trainer.state.fn == "fit" else ()
+        measured = BiasMeasurement(
+            model, sample, self.collector.names, settings, self._layers, held
+        )
+        self.verdicts, self.classes = measured.verdicts, measured.classes(settings.top_concepts)
+        with measured.sparing_verdicts():
+            colours = Colours.of_sample(measured.sample)
+            self._draw_swaps(summaries, measured, colours)
+            self._draw_concepts(summaries, measured, colours, is_final(trainer))
+        summaries.lines += measured.notes
+        if settings.method is not None:
+            add_concepts(summaries, measured.classes(CHARTED_CONCEPTS), measured.notes)
+            summaries.scalars[tag("cost", self.key, "objects")] = sum(
+                c.objects for c in self.classes
             )
-        if absent := listed(names.beyond(study.bank.picks)):
-            page.lines.append(f"no figures for {absent}: not among the validation labels")
-        fresh: list[Verdict] = []
-        if self._swaps:
-            explainer = job.explainer if job else None
-            with purse.part(1 - _FOR_PICTURES * self._concepts) as share:
-                self.verdicts, fresh, self._changes = self._swap_log.add_to(
-                    page, trainer, study, names, explainer, share, self._followed
-                )
-        if job is not None:
-            new = [verdict.label for verdict in self._changes if verdict.status == "alert"]
-            self.classes = self._concept_log.add_to(
-                page, study, outcome, names, self.alerts, new, purse, is_final(trainer)
-            )
-            page.scalars[tag("cost", self.key, "objects")] = sum(c.objects for c in self.classes)
-        self._swap_log.standing.remember(fresh, trainer.global_step)
-        return page
+        if settings.criteria is not None:
+            self._changes = self._alert_state.update(self.verdicts, trainer.global_step)
+            summaries.news += map(announcement, self._changes)
+            add_verdicts(summaries, self.verdicts, summaries.news)
+            summaries.scalars[tag("cost", self.key, "swaps")] = measured.swaps
+        return summaries
 
-    def _published(self, trainer: Any) -> None:
-        if not (self._swaps and trainer.is_global_zero):
+    def _draw_swaps(
+        self, summaries: Summaries, measured: BiasMeasurement, colours: Colours
+    ) -> None:
+        """For the alerts, and for the undecided classes that lose the most."""
+        if (criteria := self._settings.criteria) is None:
             return
-        with self._outlet.guard(trainer, "write its report"):
-            run = vars(moment_of(trainer))
-            criteria = self._swap_log.criteria
-            self.report_path = write_report(self._folder, run, criteria, self.verdicts)
-        if self.report_path is not None and is_final(trainer):
-            self._outlet.tell(trainer, f"all verdicts are in {self.report_path}")
+        suspects = [v for v in undecided_among(self.verdicts) if v.reliance > criteria.threshold]
+        shown = self.alerts[:_MOST_PICTURED] + suspects[: self._pictured]
+        drawn = measured.sample.ranks.map(
+            lambda verdict: evidence_rows(verdict, measured.evidence(verdict), colours),
+            shown,
+            "Drawing swaps",
+        )
+        for verdict, rows in zip(shown, drawn, strict=True):
+            add_evidence(summaries, verdict, rows)
+
+    def _draw_concepts(
+        self, summaries: Summaries, measured: BiasMeasurement, colours: Colours, draws_all: bool
+    ) -> None:
+        """New alerts come first, and then the classes that follow those drawn last time."""
+        if measured.explainer is None or not self.classes:
+            return
+        start = self._drawn % len(self.classes)
+        urgent = {alert.label for alert in self.alerts}
+        urgent -= set() if draws_all else self._alert_state.open
+        order = sorted(
+            self.classes[start:] + self.classes[:start], key=lambda c: c.label not in urgent
+        )
+        shown = order[: _MOST_PICTURED if draws_all else self._pictured]
+        self._drawn += sum(found.label not in urgent for found in shown)
+        wanted = {found.label: self._concepts_to_draw(found) for found in shown}
+        drawing = partial(draw_object, colours), partial(draw_crop, colours)
+        atlases = make_atlases(
+            measured.explainer, measured.sample, measured.explained, wanted, *drawing
+        )
+        for found in self.classes:
+            if found.label in atlases:
+                add_atlas(summaries, found, atlases[found.label])
+
+    def _concepts_to_draw(self, found: ClassConcepts) -> list[ConceptId]:
+        """Those that carry the class's alert, and its most relevant."""
+        own = (alert for alert in self.alerts if alert.label == found.label)
+        concepts = [(carrier.layer, carrier.index) for alert in own for carrier in alert.concepts]
+        concepts += [(layer.name, each.index) for layer in found.layers for each in layer.concepts]
+        return list(dict.fromkeys(concepts))
+
+    def _after_logging(self, trainer: Trainer) -> None:
+        if self._settings.criteria is None or not trainer.is_global_zero:
+            return
+        with guard(trainer, "ContextBiasMonitor could not write its report"):
+            moment = moment_of(trainer)
+            path = unused_path(report_folder(trainer), moment.stage, moment.step)
+            write_report(path, asdict(moment), self._settings.criteria, self.verdicts)
+            self.report_path = path
+            upload_report(trainer, path)
         for verdict in self._changes:
             if self._on_alert is not None:
-                with self._outlet.guard(trainer, "finish on_alert"):
+                with guard(trainer, "ContextBiasMonitor could not finish on_alert"):
                     self._on_alert(verdict)
+
+    def sum_up(self, trainer: Trainer) -> None:
+        say(trainer, *closing_lines(self.verdicts, {verdict.label for verdict in self._changes}))
+        if self.report_path is not None:
+            say(trainer, f"all verdicts are in {self.report_path}")
+        if self._fail_on_alert and trainer.state.fn != "fit":
+            release_check(self.verdicts, self._failure)

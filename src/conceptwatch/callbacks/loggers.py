@@ -1,37 +1,88 @@
-"""Pictures and texts go to each logger that can take them, through its own call."""
+"""Sends a measurement to each logger. No logger's fault ends the run or costs another its copy."""
 
 from __future__ import annotations
 
+import hashlib
+import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
-import lightning.pytorch as lightning
-import pytorch_lightning
+from lightning.pytorch import Trainer
 
-from ..board.page import Page, write_layout
 from ..board.record import Moment
+from ..board.summaries import Summaries, write_layout
+from .console import guard
+from .trainer import is_a, logger_step, moment_of
+
+# MLflow takes names of 250 characters, and both trackers make longer file names of them.
+_LONGEST_KEY = 160
 
 
-def _is_a(logger: Any, name: str) -> bool:
-    return any(isinstance(logger, getattr(n.loggers, name)) for n in (lightning, pytorch_lightning))
-
-
-def file_safe(tag: str) -> str:
+def file_safe(tag: str, also_safe: str = "") -> str:
     """Both trackers make file names of their keys. Different tags stay different."""
-    unsafe = r"[^A-Za-z0-9_/.]|(?<=/)\.|\.$"
-    return re.sub(unsafe, lambda found: f"-{ord(found[0]):x}-", tag)
+    like_an_escape = r"-(?=[0-9a-f]+[^A-Za-z0-9_/. ])"
+    unsafe = rf"[^A-Za-z0-9_/.{also_safe}]|(?<=/)\.|\.$|{like_an_escape}"
+    key = re.sub(unsafe, lambda found: f"-{ord(found[0]):x}-", tag)
+    if len(key) <= _LONGEST_KEY:
+        return key
+    return key[: _LONGEST_KEY - 16] + hashlib.blake2b(key.encode(), digest_size=8).hexdigest()
 
 
-def deliver(logger: Any, page: Page, monitor: str, moment: Moment, is_first: bool) -> None:
-    if _is_a(logger, "TensorBoardLogger"):
-        if is_first:
-            write_layout(logger.experiment)
-        page.write(logger.experiment, monitor, moment)
-    for name, picture in page.pictures.items():
-        key = file_safe(f"pictures/{name}")
-        if _is_a(logger, "WandbLogger"):
-            logger.log_image(key, [picture], moment.step, file_type=["jpg"])
-        elif _is_a(logger, "MLFlowLogger"):
-            logger.experiment.log_image(
-                logger.run_id, picture, key=key, step=moment.step, synchronous=True
-            )
+def log_summaries(
+    trainer: Trainer, owner: str, key: str, summaries: Summaries, is_first: bool
+) -> None:
+    """``key`` is the monitor's name in event files. A test has tags of its own."""
+    prefix = "test/" if trainer.state.fn == "test" else ""
+    moment, step = moment_of(trainer), logger_step(trainer)
+    scalars = {prefix + name: float(value) for name, value in summaries.scalars.items()}
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        with guard(trainer, f"{owner} could not write its scalars to the {type(logger).__name__}"):
+            _log_scalars(logger, scalars, moment, step)
+        with guard(trainer, f"{owner} could not write its pictures to the {type(logger).__name__}"):
+            if is_a(logger, "TensorBoardLogger"):
+                writer = logger.experiment  # type: ignore[attr-defined]
+                if is_first:
+                    write_layout(writer)
+                summaries.write(writer, key, moment, step, prefix)
+            for name, picture in summaries.pictures.items():
+                _log_picture(logger, file_safe(f"pictures/{prefix}{name}"), picture, step)
+
+
+def _log_scalars(logger: Any, scalars: Mapping[str, float], moment: Moment, step: int) -> None:
+    if is_a(logger, "MLFlowLogger"):
+        # Its logger would drop all other characters, and so merge or refuse class names.
+        scalars = {file_safe(name, also_safe=r" \-"): value for name, value in scalars.items()}
+    logger.log_metrics({**scalars, "epoch": moment.epoch}, step)
+    logger.save()
+
+
+def _log_picture(logger: Any, key: str, picture: Any, step: int) -> None:
+    if is_a(logger, "WandbLogger"):
+        logger.log_image(key, [picture], step, file_type=["jpg"])
+    elif is_a(logger, "MLFlowLogger"):
+        logger.experiment.log_image(logger.run_id, picture, key=key, step=step, synchronous=True)
+
+
+def report_folder(trainer: Trainer) -> str:
+    """In the run's own folder, where Lightning would put its checkpoints. For rank 0 only."""
+    logger: Any = trainer.logger
+    if logger is None:
+        folder = trainer.default_root_dir
+    elif is_a(logger, "TensorBoardLogger", "CSVLogger"):
+        folder = logger.log_dir
+    else:
+        logger.experiment  # noqa: B018 - a tracker has no version until its run has begun
+        parts = (str(part) for part in (logger.name, logger.version) if part not in (None, ""))
+        folder = os.path.join(logger.save_dir or trainer.default_root_dir, *parts)
+    return f"{folder}/conceptwatch"
+
+
+def upload_report(trainer: Trainer, path: str) -> None:
+    """A tracker's run may lie on a server."""
+    logger: Any
+    for logger in trainer.loggers:
+        if is_a(logger, "MLFlowLogger"):
+            logger.experiment.log_artifact(logger.run_id, path, "conceptwatch")
+        elif is_a(logger, "WandbLogger"):
+            logger.experiment.save(path, os.path.dirname(os.path.dirname(path)), policy="now")

@@ -1,193 +1,363 @@
-"""What all monitors share: Lightning's hooks, and the arguments that say what to watch."""
+"""What all monitors share: Lightning's hooks, from the first batch to the loggers."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import lightning.pytorch as lightning
-import pytorch_lightning
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
 
-from ..board.page import Page
-from ..errors import SetupError
-from ..relevance.budget import Purse
-from ..relevance.forward import Subject
-from ..relevance.study import Job, Outcome, Study
-from ..tasks import Sample, Task
+from ..board.summaries import Summaries
+from ..board.text import tag
+from ..errors import SetupError, require_counts
+from ..isolation import isolated, private_random_state
+from ..model import FrozenModel
+from ..network import Layers, find_network, own_layers
+from ..sampling import Sample
+from ..sampling.collector import MEMORY_GB, Collector
+from ..tasks import Batch, Task
 from ..tasks.infer import check_task
-from ..tasks.names import ClassNames, read_class_names
-from .allowance import Allowance
-from .network import own_layers, refuse_sharding
-from .outlet import Outlet, say
-from .team import Team
+from ..tasks.names import read_class_names
+from .budget import Budget
+from .console import say, warn
+from .loggers import log_summaries
+from .scalars import TrainerScalars
+from .trainer import (
+    Callback,
+    check_sigterm,
+    is_final,
+    ranks_of,
+    refuse_sharding,
+    validation_batches,
+    weights_id,
+)
 
-_STATE_VERSION = 2
+_STATE_VERSION = 3
 
 
-class Monitor(lightning.Callback, pytorch_lightning.Callback, ABC):  # type: ignore[misc]
-    """Collects samples during a validation and measures at its end.
+class Monitor(Callback, ABC):
+    """Samples a validation's images, measures at its end, and logs the result.
 
-    A mistake in the set-up raises on the first batch. After that, a fault costs one validation's
-    figures and never the run. The first monitor of a ``Team`` drives it.
+    A mistake in the set-up raises before the first training step. After that, a fault costs one
+    measurement and never the run.
+
+    Attributes:
+        watched: the model, task and class names that it was given.
+        collector: holds the sample. Monitors that watch the same thing share one.
+        memory_gb: the most memory for the sample, if it sets one.
     """
 
     #: Its name under ``cost/``.
     key: str
     #: How the tags of its other scalars start.
     prefixes: tuple[str, ...]
-    #: Whether it repays a debt by doing less, and not by leaving out a validation.
-    takes_turns = False
 
     def __init__(
         self,
         class_names: Iterable[str] | Mapping[int, str] | None,
         model: str | None,
         task: Task | None,
-        layers: str | Sequence[str] | None,
+        layers: Layers,
         every_n_epochs: int,
         budget: float | None,
     ) -> None:
         check_task(task)
         require_counts(every_n_epochs=every_n_epochs)
-        self._every_n_epochs = every_n_epochs
         if model is not None and not isinstance(model, str):
             raise SetupError('model= takes the name of a submodule, such as model="net".')
-        self._class_names, self._model, self._task = read_class_names(class_names), model, task
+        self.watched = model, task, read_class_names(class_names)
+        self.collector = Collector(None, None)
+        self.memory_gb: float | None = None
         self._given_layers = [layers] if isinstance(layers, str) else layers
-        self._layers: Sequence[str] | None = None
-        self._announced: Sequence[str] | None = None
-        self._memory_gb: float | None = None
-        self._outlet = Outlet(type(self).__name__, self.key, self.prefixes)
-        self._allowance, self._purse = Allowance(budget), Purse()
-        self._followed: set[str] = set()
-        self._team: Team
+        self._every_n_epochs, self._budget = every_n_epochs, Budget(budget)
+        self._scalars = TrainerScalars((*self.prefixes, f"cost/{self.key}/"))
+        self._name = type(self).__name__
+        self._announced: Sequence[str] = ()
+        self._start_run([self])
+        self._forget()
+
+    def _start_run(self, monitors: Sequence[Monitor]) -> None:
+        self._network_name, task, class_names = _completed(self, monitors)
+        first = next(m for m in monitors if _completed(m, monitors) == _completed(self, monitors))
+        self.collector = Collector(task, class_names) if first is self else first.collector
+        self._memory_gb = min(filter(None, (m.memory_gb for m in monitors)), default=MEMORY_GB)
+        self._layers: Layers = None
+        self._is_checked = self._is_due = self._has_skipped = self._has_logged = False
+        self._setup_error: Exception | None = None
+        self._failure: str | None = None
+        self._measured_weights: object = None
+        self._said: list[str] = []
+
+    # What each kind of monitor defines.
+
+    @property
+    @abstractmethod
+    def sampled_per_class(self) -> int:
+        """How many objects of each class the sample has to hold."""
 
     @abstractmethod
-    def _objects_needed(self, trainer: Any) -> int:
-        """How many objects of each class the bank should keep."""
+    def _check(
+        self, model: FrozenModel, one: Batch, layers: Layers
+    ) -> tuple[Layers, Sequence[str]]:
+        """Try the set-up on one image. Returns the layers to use, and their full names."""
 
     @abstractmethod
-    def _check(self, subject: Subject, task: Task, sample: Sample) -> Sequence[str]:
-        """Try the set-up on one sample, settle ``_layers``, and return their full names."""
-
-    def _job(self, study: Study, names: ClassNames) -> Job | None:
-        """What it wants of the recorded passes."""
-        return None
+    def _measure(self, trainer: Trainer, model: FrozenModel, sample: Sample) -> Summaries:
+        """Called on every rank, and gives the same result on each."""
 
     @abstractmethod
-    def _measure(self, trainer: Any, study: Study, names: ClassNames, outcome: Outcome) -> Page:
-        """Called on every rank with the outcome of ``_job``. It gives the same page on each."""
-
     def _forget(self) -> None:
-        """Drop the last validation's results."""
+        """Drop the last measurement's results."""
 
-    def _published(self, trainer: Any) -> None:
-        """Called after the page was logged."""
+    def _skip(self) -> None:
+        """Called in place of a measurement."""
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        """An empty state starts a new run."""
-        self._allowance.restore(state.get("allowance", {}))
+    def _after_logging(self, trainer: Trainer) -> None:
+        """Called once a measurement has reached the loggers."""
 
-    def _fund(self, trainer: Any, trained: float, image: float) -> bool:
-        """Whether it can pay for this validation. The numbers are as in ``Allowance.open``."""
-        self._purse, self._followed = Purse(), self._outlet.followed(trainer)
-        if trainer.state.fn == "fit":
-            self._purse = self._allowance.open(trained, image, is_final(trainer))
-        return self.takes_turns or self._purse.limit > 0 or bool(self._followed)
+    def sum_up(self, trainer: Trainer) -> None:
+        """Called at the end of ``fit``, ``validate`` and ``test``."""
 
-    def _is_due(self, trainer: Any) -> bool:
-        is_turn = (trainer.current_epoch + 1) % self._every_n_epochs == 0
-        return is_turn or trainer.sanity_checking or is_last_epoch(trainer)
+    # Lightning's hooks, in the order of a run.
 
-    def _prepare(self, pl_module: Any, subject: Subject, task: Task, sample: Sample) -> None:
-        self._layers = self._own_layers(pl_module)
-        watched = self._check(subject, task, sample)
-        if watched and watched != self._announced:
-            self._announced = watched
-            say(pl_module, f"{type(self).__name__} is watching the layers {', '.join(watched)}")
-
-    def _own_layers(self, pl_module: Any) -> Sequence[str] | None:
-        network = self._team.network(pl_module)
-        given = self._given_layers
-        return None if given is None else own_layers(pl_module, network, given)
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        monitors = [callback for callback in trainer.callbacks if isinstance(callback, Monitor)]
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        monitors = _monitors_of(trainer)
         if sum(monitor.key == self.key for monitor in monitors) > 1:
             raise SetupError(
-                f"The Trainer has two {type(self).__name__}s, which would log under the same tags. "
-                "Keep one."
+                f"The Trainer has two {self._name}s, which would log under the same tags. Keep one."
             )
         if stage != "predict":
-            refuse_sharding(trainer.strategy)
-        if self is monitors[0]:
-            Team.form(monitors)
-            # Weight averaging puts the raw weights back in the hook in which we measure.
-            trainer.callbacks = sorted(trainer.callbacks, key=lambda c: not isinstance(c, Monitor))
-        self._outlet.prepare(trainer, self._every_n_epochs)
+            refuse_sharding(trainer)
+        self._start_run(monitors)
+        self._scalars.prepare_early_stopping(trainer, self._every_n_epochs)
+        _order_callbacks(trainer)
         # A checkpoint's state is loaded after this.
-        self._restore(self.state_dict() if trainer.global_step else {})
+        self.load_state_dict(self.state_dict() if trainer.global_step else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": _STATE_VERSION, "allowance": self._allowance.state()}
+        return {"format_version": _STATE_VERSION, "budget": self._budget.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Version 1 has only the open alerts. What a state lacks starts afresh."""
-        self._restore(state_dict)
+        """What a state lacks starts afresh. Formats 1 and 2 have no budget in seconds."""
+        self._budget.load_state_dict(state_dict.get("budget", {}))
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._own_layers(pl_module)
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        own_layers(pl_module, find_network(pl_module, self._network_name), self._given_layers)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        if not self._leads:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._budget.start_earning()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.num_sanity_val_steps or trainer.global_step or not trainer.enable_validation:
             return
-        self._team.count(batch)
-        if not trainer.num_sanity_val_steps and trainer.enable_validation:
-            self._team.check_on_training_batch(pl_module, batch)
+        try:
+            self._check_setup(trainer, batch)
+        except SetupError as error:
+            raise type(error)(
+                f"{error}\n(This was a training batch, as the sanity check is off. If validation "
+                "batches differ, set num_sanity_val_steps=1.)"
+            ) from error
 
-    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._leads:
-            self._team.begin(trainer)
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._budget.stop_earning()
+        if not trainer.sanity_checking and self._wants_validation(trainer):
+            self.begin()
 
     def on_validation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
-        if self._leads:
-            self._team.collect(trainer, pl_module, batch)
+        if trainer.sanity_checking:
+            self._check_setup(trainer, batch)
+        elif self._is_due:
+            self.collect(trainer, batch, batch_idx, dataloader_idx)
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._leads and not trainer.sanity_checking:
-            self._team.measure(trainer, pl_module)
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_due:
+            self.finish(trainer)
+        elif not trainer.sanity_checking:
+            self._scalars.replace(trainer, {})
+            self._skip()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._budget.start_earning()
+        else:
+            self._scalars.add_to_results()
+            self.sum_up(trainer)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.collector.close()
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
     on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end
 
-    @property
-    def _leads(self) -> bool:
-        return self._team.members[0] is self
+    # The steps of one measurement.
+
+    def begin(self) -> None:
+        self._is_due, self._setup_error = True, None
+        self.collector.request(self, self.sampled_per_class, self._memory_gb)
+
+    def collect(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        with self._budget.spending():
+            try:
+                if self._setup_error is None:
+                    self._check_setup(trainer, batch)
+            except Exception as error:
+                # In fit, training has begun or was resumed, and must go on.
+                if trainer.state.fn != "fit":
+                    raise
+                self._setup_error = error
+            loader = f" of loader {dataloader_idx}" if dataloader_idx else ""
+            self.collector.add(batch, f"batch {batch_idx}{loader}", trainer.lightning_module.device)
+
+    def finish(self, trainer: Trainer) -> None:
+        self._forget()
+        with private_random_state(trainer.lightning_module.device):
+            with self._budget.spending():
+                summaries = self._try_to_measure(trainer)
+            with self._budget.spending():
+                self._publish(trainer, summaries)
+        self._budget.settle(is_charged=trainer.state.fn == "fit")
+        self._is_due, self._setup_error = False, None
+
+    def has_measured(self, trainer: Trainer) -> bool:
+        """Whether its last measurement was of the weights that the model has now."""
+        return trainer.strategy.broadcast(self._measured_weights == weights_id(trainer))
+
+    def _wants_validation(self, trainer: Trainer) -> bool:
+        if is_final(trainer):
+            return True
+        if (trainer.current_epoch + 1) % self._every_n_epochs:
+            return False
+        # What others act on never depends on the clock. For the rest, rank 0's clock decides.
+        if self._scalars.are_depended_on(trainer):
+            return True
+        is_affordable = trainer.strategy.broadcast(self._budget.is_affordable)
+        if not is_affordable and not self._has_skipped:
+            self._has_skipped = True
+            say(trainer, f"{self._name} skips some validations to keep to its budget")
+        return is_affordable
+
+    def _frozen_model(self, trainer: Trainer) -> FrozenModel:
+        module, task = trainer.lightning_module, self.collector.task
+        assert task is not None
+        return FrozenModel(
+            find_network(module, self._network_name),
+            task,
+            module.device,
+            trainer.precision_plugin.forward_context,
+            partial(check_sigterm, trainer),
+        )
+
+    def _check_setup(self, trainer: Trainer, batch: Any) -> None:
+        module = trainer.lightning_module
+        # A lazy module must get its weights from the user's own first pass and random state.
+        if self._is_checked or any(map(nn.parameter.is_lazy, module.parameters())):
+            return
+        with isolated(module.device, exact=False):
+            network = find_network(module, self._network_name)
+            if (one := self.collector.check(network, batch, module.device)) is None:
+                return
+            layers = own_layers(module, network, self._given_layers)
+            self._layers, names = self._check(self._frozen_model(trainer), one, layers)
+        self._is_checked = True
+        if names and names != self._announced:
+            self._announced = names
+            say(trainer, f"{self._name} is watching the layers {', '.join(names)}")
+
+    def _try_to_measure(self, trainer: Trainer) -> Summaries | None:
+        ranks, device, models = ranks_of(trainer), trainer.lightning_module.device, []
+
+        def own_layers_if_checked() -> list[Layers]:
+            if self._setup_error is not None:
+                raise self._setup_error
+            return [self._layers] if self._is_checked else []
+
+        self._failure = None
+        try:
+            with isolated(device, exact=False):
+                known = [layers for own in ranks.gather(own_layers_if_checked) for layers in own]
+                sample = self.collector.sample(device, ranks)
+                self._layers = known[0]  # Also for a rank that saw no batch.
+                ranks.gather(lambda: models.append(self._frozen_model(trainer)))
+                summaries = self._measure(trainer, models[0], sample)
+                summaries.lines[:0] = self.collector.notes()
+                self._measured_weights = weights_id(trainer)
+            return summaries
+        except Exception as error:
+            self._forget()
+            self._failure = f"{type(error).__name__}: {error}"
+            step = trainer.global_step
+            warn(trainer, f"{self._name} lost the figures of step {step}: {self._failure}")
+            return None
+        finally:
+            self.collector.release(self)
+
+    def _publish(self, trainer: Trainer, summaries: Summaries | None) -> None:
+        if summaries is None:
+            self._scalars.replace(trainer, {})
+            return
+        summaries.scalars[tag("cost", self.key, "seconds")] = self._budget.spent
+        lines = summaries.lines + [
+            f"{name}, which a callback monitors, was not measured and counts as NaN"
+            for name in self._scalars.replace(trainer, summaries.scalars)
+        ]
+        say(trainer, *summaries.news, *(line for line in lines if line not in self._said))
+        log_summaries(trainer, self._name, self.key, summaries, not self._has_logged)
+        self._said, self._has_logged = lines, True
+        self._after_logging(trainer)
 
 
-def is_last_epoch(trainer: Any) -> bool:
-    """As far as the Trainer's limits tell. Outside ``fit`` there is only one."""
-    if trainer.state.fn != "fit" or trainer.current_epoch + 1 == trainer.max_epochs:
-        return True
-    an_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-    return 0 < trainer.max_steps < trainer.global_step + (an_epoch if an_epoch < math.inf else 1)
+class FinalWeights(Callback):
+    """However ``fit`` ends, has each monitor measure the weights that it ends with."""
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        monitors = _monitors_of(trainer) if trainer.enable_validation else []
+        due = [monitor for monitor in monitors if not monitor.has_measured(trainer)]
+        for monitor in due:
+            monitor.begin()
+        try:
+            with isolated(pl_module.device, exact=False):
+                for batch in validation_batches(trainer) if due else ():
+                    for monitor in due:
+                        monitor.collect(trainer, *batch)
+        except Exception as error:
+            for monitor in due:
+                monitor.collector.fail(error)
+        for monitor in due:
+            monitor.finish(trainer)
+        for monitor in monitors:
+            monitor.sum_up(trainer)
 
 
-def is_final(trainer: Any) -> bool:
-    """Whether no training follows, so that this validation is worth more effort."""
-    return is_last_epoch(trainer) and (trainer.state.fn != "fit" or trainer.is_last_batch)
+def _monitors_of(trainer: Any) -> list[Monitor]:
+    return [each for each in trainer.callbacks if isinstance(each, Monitor)]
 
 
-def require_counts_if_given(**counts: int | None) -> None:
-    require_counts(**{name: count for name, count in counts.items() if count is not None})
+def _completed(monitor: Monitor, monitors: Sequence[Monitor]) -> list[Any]:
+    """A monitor that was given no model, task or class names takes another's."""
+    given = zip(*(each.watched for each in (monitor, *monitors)), strict=True)
+    return [next((value for value in own if value is not None), None) for own in given]
 
 
-def require_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
-            raise SetupError(f"{name} must be a whole number of at least 1, not {count!r}.")
+def _order_callbacks(trainer: Any) -> None:
+    """Monitors measure a validation before all other callbacks, and the final weights after them.
+
+    Weight averaging takes its weights out as a validation ends, and puts them in as ``fit`` ends.
+    """
+    others = [each for each in trainer.callbacks if not isinstance(each, Monitor | FinalWeights)]
+    trainer.callbacks = [*_monitors_of(trainer), *others, FinalWeights()]

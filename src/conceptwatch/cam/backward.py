@@ -7,26 +7,24 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ..relevance.explainer import record
-from ..relevance.forward import Subject
+from ..model import FrozenModel
 from ..relevance.graph import Graph
 from ..relevance.layers import parse_layers
 from ..relevance.outputs import gives_probabilities
-from ..relevance.recipe import Rule
-from ..tasks import Sample, Task
+from ..relevance.recipe import Recipe, Rule
+from ..relevance.recording import record
+from ..tasks import Batch
 from .activations import Frame, unit_range
 
 
 class Backward:
     """Both start at everything that the model predicts of a class."""
 
-    def __init__(
-        self, subject: Subject, task: Task, sample: Sample, layers: str | Sequence[str]
-    ) -> None:
-        requests = parse_layers(layers, subject.modules)
-        recording = record(subject, task, sample, [m for r in requests for m in r.modules])
-        self._task, self._prediction, self._size = task, recording.output, sample.size
-        self._subject = subject
+    def __init__(self, model: FrozenModel, one: Batch, layers: str | Sequence[str]) -> None:
+        requests = parse_layers(layers, model.modules)
+        recording = record(model, one, [m for r in requests for m in r.modules])
+        self._task, self._prediction = model.task, recording.output
+        self._size = one.annotations[0].size
         self._image = recording.recorder.image
         self._output = recording.recorder.node_of(recording.output.scores)
         self._probabilities = gives_probabilities(self._output)
@@ -39,14 +37,14 @@ class Backward:
 
     @cached_property
     def _gradient(self) -> Graph:
-        return Graph(self._output, self._image, self._subject.recipe(Rule("gradient")))
+        return Graph(self._output, self._image, Recipe(Rule("gradient")))
 
     @cached_property
     def _zplus(self) -> Graph:
-        return Graph(self._output, self._image, self._subject.recipe(Rule("zplus")))
+        return Graph(self._output, self._image, Recipe(Rule("zplus")))
 
     def _start(self, label: int | None) -> Tensor:
-        return self._task.claims(self._prediction, label, self._probabilities)[None]
+        return self._task.predicted_mask(self._prediction, label, self._probabilities)[None]
 
     def grad_cam(self, label: int | None, frame: Frame) -> Tensor:
         """Each level's maps weighted by their mean gradient, and the levels added."""

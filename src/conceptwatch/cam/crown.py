@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from ..functional.regions import covered
+from ..functional.regions import pixel_bounds
 from ..tasks.detections import Detections
 from .activations import Activations, unit_range
 
@@ -42,21 +42,17 @@ def box_scores(original: Detections, masked: Detections) -> Tensor:
 
 def score_map(corners: Tensor, scores: Tensor, size: tuple[int, int], variance: float) -> Tensor:
     """Equation 4: a Gaussian over each box as [-1, 1]², as high as its score; then the maximum."""
-    profiles, spans = [], []
+    profiles = []
     for axis, length in ((1, size[0]), (0, size[1])):
         starts, ends = corners[:, axis], corners[:, axis + 2]
         centres = torch.arange(length, device=corners.device) + 0.5
         places = (2 * centres - (starts + ends)[:, None]) / (ends - starts).clamp(min=1)[:, None]
-        inside = covered(starts, ends, length)
-        first = inside.byte().argmax(1)
         profiles.append((-(places**2) / (2 * variance)).exp())
-        spans.append(torch.stack([first, first + inside.sum(1)], 1).tolist())
-    canvas = scores.new_zeros(size)
-    for down, across, rows, columns in zip(
-        profiles[0] * scores[:, None], profiles[1], *spans, strict=True
+    canvas, bounds = scores.new_zeros(size), pixel_bounds(corners, size).tolist()
+    for down, across, (left, top, right, bottom) in zip(
+        profiles[0] * scores[:, None], profiles[1], bounds, strict=True
     ):
-        bump = down[slice(*rows), None] * across[slice(*columns)]
-        canvas[slice(*rows), slice(*columns)].clamp_(min=bump)
+        canvas[top:bottom, left:right].clamp_(min=down[top:bottom, None] * across[left:right])
     return canvas
 
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import SetupError
-from ..relevance.forward import Subject, full_precision
-from ..tasks import Sample, Task
-from ..tasks.batches import unpack_images
+from ..isolation import full_precision
+from ..model import FrozenModel
+from ..network import Layers
+from ..tasks import Detection, Task
+from ..tasks.forms import read_images
 from ..tasks.infer import check_task, task_of_output
-from .mapper import Mapper, MethodName, Settings, check_label, read_methods
+from .inputs import CamSettings, default_layer
+from .methods import MethodName, check_label, compute_maps, read_methods
 
-Layers = str | Sequence[str] | None
 Cams = Tensor | list[Tensor]
 
 
@@ -45,7 +46,8 @@ def compute(
         channels: at most this many maps mask the image, taken evenly from the most distinct half
             (equation 1). By default that whole half for Crown-CAM, and all maps for Score-CAM.
         variance: the σ² of Crown-CAM's equation 4.
-        batch_size: how many masked images run together. By default 4, and fewer above 512×512.
+        batch_size: how many masked images run together. By default 4 on a CPU and 32 on a GPU,
+            and fewer for large images.
         task: a ``Segmentation`` or ``Detection``. By default it follows from the output.
 
     Returns:
@@ -54,19 +56,19 @@ def compute(
     names = read_methods(methods)
     check_label(label)
     check_task(task)
-    settings = Settings(channels, variance, batch_size)
-    samples = [Sample(full_precision(image), *rest) for image, *rest in unpack_images(images)]  # type: ignore[arg-type]
-    if not isinstance(model, nn.Module) or not samples:
+    settings, batch = CamSettings(channels, variance, batch_size), read_images(images)
+    if not isinstance(model, nn.Module) or not batch:
         raise SetupError("Give a torch.nn.Module and at least one image.")
-    subject, device = Subject(model), samples[0].image.device
-    task = task or subject.call(partial(task_of_output, model, samples[0]), device)
-    mapper = Mapper(subject, task, layers, settings)
-    found = [
-        mapper.maps(sample, names, [label if label is None else int(label)])[1]
-        for sample in samples
-    ]
+    frozen, first = FrozenModel(model, task or Detection(), batch.device), batch[0]
+    if task is None:
+        frozen.task = frozen.call(
+            lambda: task_of_output(model, full_precision(first.stacked()), first)
+        )
+    layers = default_layer(frozen, first) if layers is None else layers
+    labels = [label if label is None else int(label)]
+    found = [compute_maps(frozen, one, layers, names, labels, settings)[1] for one in batch]
     cams = {method: [maps[method][0] for maps in found] for method in names}
-    is_regular = len({sample.size for sample in samples}) == 1
+    is_regular = len({each.size for each in batch.annotations}) == 1
     return {method: torch.stack(maps) if is_regular else maps for method, maps in cams.items()}
 
 

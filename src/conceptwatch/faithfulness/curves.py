@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SetupError
+from ..model import read_inputs
 from ..relevance.explainer import Explainer, traces
 from ..relevance.explanation import Object
 from ..relevance.flipping import Flipper
-from ..relevance.forward import Subject
 from ..relevance.recipe import Rule
 from ..tasks import Task
-from ..tasks.infer import read_inputs
 from .rankings import Ranking, attributions, method_for
 from .sampling import DEFAULT_STEPS, sampled_curves
 
@@ -86,16 +85,14 @@ def flip_curves(
         tensor(True)
     """
     check_steps(steps)
-    task, samples = read_inputs(model, images, targets, task)
-    subject, chance = Subject(model), torch.Generator().manual_seed(seed)
-    explainer = Explainer(
-        subject, task, layers, method_for(ranking), after_norms=True, replays=True
-    )
+    frozen, batch = read_inputs(model, images, targets, task)
+    chance = torch.Generator().manual_seed(seed)
+    explainer = Explainer(frozen, layers, method_for(ranking), after_norms=True, replays=True)
     objects, ranked, curves = [], [], []
-    for position, trace in traces(explainer, samples):
+    for position, trace in traces(explainer, batch):
         for match in trace.matches:
             flipper, own = (
-                Flipper(subject, trace, match),
+                Flipper(frozen, trace, match),
                 attributions(ranking, trace, match, chance),
             )
             objects.append(Object.of(position, match))

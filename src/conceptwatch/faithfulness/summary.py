@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
-from ..functional.complexity import concept_complexity
-from ..functional.faithfulness import Mode, concept_faithfulness
+from ..concepts.summary import matches_of
+from ..functional.faithfulness import Mode
 from ..functional.reliance import student_quantile
-from ..relevance.explainer import Trace
+from ..metrics import ConceptComplexity, ConceptFaithfulness
+from ..relevance.explainer import Explainer
 from ..relevance.flipping import Flipper
-from ..relevance.forward import Subject
 from ..relevance.recipe import Rule
-from ..relevance.survey import matches_of
-from ..tasks import Match
-from ..tasks.bank import Bank, Pick
+from ..sampling import ObjectId, Sample, by_image
 from .curves import both_curves
 from .rankings import Ranking, attributions
 
 MODES: tuple[Mode, Mode] = ("flipping", "insertion")
-
-
-@dataclass(frozen=True)
-class Ranked:
-    """One object. By layer: its attribution, and 2 × 2 × points (ranked, random; ``MODES``)."""
-
-    label: int
-    attribution: Mapping[str, Tensor]
-    curves: Mapping[str, Tensor]
+#: For each object, a tensor for each layer.
+_ByObject = dict[ObjectId, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class LayerFaithfulness:
-    """The figures are those of ``concept_faithfulness`` and ``concept_complexity``.
+    """The figures are those of ``ConceptFaithfulness`` and ``ConceptComplexity``.
 
     ``curves`` is objects × 2 (ranked, random) × 2 (flipping, insertion) × (channels + 1).
     """
@@ -55,62 +47,64 @@ class LayerFaithfulness:
         return self.flipping["margin"] > noise
 
 
-def across_classes(bank: Bank, count: int) -> list[Pick]:
+def measure_faithfulness(
+    explainer: Explainer,
+    sample: Sample,
+    ranking: Ranking | Rule,
+    objects: int,
+    steps: int | None,
+    objects_per_class: int,
+) -> list[LayerFaithfulness]:
+    """Curves for ``objects`` objects, and the complexity from ``objects_per_class`` of each."""
+    flipped = set(_across_classes(sample, objects))
+    wanted = by_image(sorted({*flipped, *sample.first_objects(objects_per_class)}))
+
+    def work(image: bytes) -> tuple[_ByObject, _ByObject]:
+        trace = explainer.trace(sample.load([image]))
+        ranked: _ByObject = {}
+        curves: _ByObject = {}
+        for each, match in matches_of(trace, wanted[image]).items():
+            chance = torch.Generator().manual_seed(int.from_bytes(image[:6], "big") + each.slot)
+            ranked[each] = attributions(ranking, trace, match, chance)
+            if each in flipped:
+                flipper, curves[each] = Flipper(explainer.model, trace, match), {}
+                for name, random in attributions("random", trace, match, chance).items():
+                    own = both_curves(flipper, name, ranked[each][name], False, steps)
+                    baseline = both_curves(flipper, name, random, True, steps)
+                    curves[each][name] = torch.stack([own, baseline])
+        return {each: {k: v.cpu() for k, v in own.items()} for each, own in ranked.items()}, curves
+
+    results = sample.ranks.map(work, sorted(wanted), "Flipping concepts")
+    ranked = {each: own for found, _ in results for each, own in found.items()}
+    curves = [own for _, found in results for own in found.values()]
+    labels = torch.tensor([each.label for each in ranked]).unique(return_inverse=True)[1]
+    return [
+        _summarise(name, [own[name] for own in ranked.values()], labels, [c[name] for c in curves])
+        for name in next(iter(ranked.values()), ())
+    ]
+
+
+def _across_classes(sample: Sample, count: int) -> list[ObjectId]:
     """Every class's first object comes before any class's second."""
-    places = [(place, pick) for picks in bank.picks.values() for place, pick in enumerate(picks)]
-    return [pick for _, pick in sorted(places)[:count]]
+    places = [(place, each) for own in sample.objects.values() for place, each in enumerate(own)]
+    return [each for _, each in sorted(places)[:count]]
 
 
-@dataclass(frozen=True)
-class Ranker:
-    """Ranks the concepts of the picked objects, and flips them for those in ``flipped``."""
+def _summarise(
+    name: str, ranked: Sequence[Tensor], labels: Tensor, measured: Sequence[Tensor]
+) -> LayerFaithfulness:
+    rows = torch.stack(list(ranked))
+    curves = torch.cat([torch.zeros(0, 2, 2, rows.shape[1] + 1), *(c[None] for c in measured)])
+    curves = curves[curves.isfinite().flatten(1).all(1)]
 
-    subject: Subject
-    ranking: Ranking | Rule
-    flipped: Collection[Pick]
-    steps: int | None
+    def figures(metric: Metric, *inputs: Tensor) -> dict[str, float]:
+        metric.update(*inputs)
+        return {key: float(value) for key, value in metric.compute().items()}
 
-    def __call__(self, trace: Trace, picks: Sequence[Pick]) -> list[Ranked]:
-        matches = matches_of(trace, picks)
-        chances = [
-            torch.Generator().manual_seed(int.from_bytes(pick.image[:6], "big") + pick.slot)
-            for pick in matches
-        ]
-        objects = list(zip(matches, matches.values(), chances, strict=True))
-        rows = [attributions(self.ranking, trace, match, chance) for _, match, chance in objects]
-        layers = trace.attribution.layers if rows else ()
-        stacked = {name: torch.stack([row[name] for row in rows]).cpu() for name in layers}
-        results = []
-        for place, (pick, match, chance) in enumerate(objects):
-            ranked = {name: each[place] for name, each in stacked.items()}
-            curves = self._curves(trace, match, ranked, chance) if pick in self.flipped else {}
-            results.append(Ranked(pick.label, ranked, curves))
-        return results
-
-    def _curves(
-        self, trace: Trace, match: Match, ranked: Mapping[str, Tensor], chance: torch.Generator
-    ) -> dict[str, Tensor]:
-        flipper, curves = Flipper(self.subject, trace, match), {}
-        for name, random in attributions("random", trace, match, chance).items():
-            own = both_curves(flipper, name, ranked[name], False, self.steps)
-            curves[name] = torch.stack([own, both_curves(flipper, name, random, True, self.steps)])
-        return curves
-
-
-def summarise(objects: Sequence[Ranked]) -> list[LayerFaithfulness]:
-    layers = []
-    labels = torch.tensor([each.label for each in objects])
-    for name, first in objects[0].attribution.items() if objects else ():
-        measured = [each.curves[name][None] for each in objects if each.curves]
-        curves = torch.cat([torch.zeros(0, 2, 2, len(first) + 1), *measured])
-        curves = curves[curves.isfinite().flatten(1).all(1)]
-        figures = [
-            concept_faithfulness(curves[:, 0, place], curves[:, 1, place], mode)
-            for place, mode in enumerate(MODES)
-        ]
-        figures.append(
-            concept_complexity(torch.stack([o.attribution[name] for o in objects]), labels)
-        )
-        flipping, insertion, complexity = ({k: float(v) for k, v in f.items()} for f in figures)
-        layers.append(LayerFaithfulness(name, flipping, insertion, complexity, curves))
-    return layers
+    # Every rank has all objects, so there is nothing to synchronise.
+    flipping, insertion = (
+        figures(ConceptFaithfulness(mode, sync_on_compute=False), *curves[:, :, place].unbind(1))
+        for place, mode in enumerate(MODES)
+    )
+    complexity = ConceptComplexity(rows.shape[1], int(labels.max()) + 1, sync_on_compute=False)
+    return LayerFaithfulness(name, flipping, insertion, figures(complexity, rows, labels), curves)

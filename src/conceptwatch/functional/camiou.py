@@ -12,6 +12,7 @@ from torchvision.transforms.v2.functional import convert_bounding_box_format
 
 from ..errors import SetupError
 from .regions import box_region
+from .terms import mean_compute, mean_terms
 
 FIGURES = ("fg", "bg")
 
@@ -38,7 +39,7 @@ def cam_iou(
         >>> cam_iou(cams, [{"boxes": torch.tensor([[0, 0, 1, 1]])}])
         {'fg': tensor(0.5000), 'bg': tensor(0.2500)}
     """
-    return _cam_iou_compute(*_cam_iou_update(cams, targets, threshold, ignore_index))
+    return _cam_iou_compute(_cam_iou_update(cams, targets, threshold, ignore_index).sum(0))
 
 
 def check_threshold(threshold: float) -> None:
@@ -54,10 +55,15 @@ def overlaps(cam: Tensor, foreground: Tensor, valid: Tensor, threshold: float) -
 
 def _cam_iou_update(
     cams: Tensor | Sequence[Tensor], targets: Any, threshold: float, ignore_index: int | None
-) -> tuple[Tensor, Tensor]:
-    """The sums of the two figures over the images, and how many images had each."""
+) -> Tensor:
+    """images × 2 (fg, bg) × 2: their ``mean_terms``."""
     check_threshold(threshold)
-    if isinstance(targets, Mapping) or len(cams) != len(targets):
+    if not isinstance(cams, Tensor | list | tuple) or not all(map(torch.is_tensor, cams)):
+        raise SetupError(
+            f"cams must be one method's maps, such as cw.cam.compute(...)['score_cam'], not a "
+            f"{type(cams).__name__}."
+        )
+    if not isinstance(targets, Tensor | list | tuple) or len(cams) != len(targets):
         raise SetupError(f"Give a list with one target for each of the {len(cams)} maps.")
     rows = []
     for cam, target in zip(cams, targets, strict=True):
@@ -70,12 +76,11 @@ def _cam_iou_update(
                 "to [0, 1], as the functions in cw.cam do."
             )
         rows.append(overlaps(plane, *_foreground(target, plane, ignore_index), threshold))
-    figures = torch.stack(rows) if rows else torch.zeros(0, 2)
-    return figures.nansum(0), (~figures.isnan()).sum(0)
+    return mean_terms(torch.stack(rows) if rows else torch.zeros(0, 2))
 
 
-def _cam_iou_compute(total: Tensor, count: Tensor) -> dict[str, Tensor]:
-    return dict(zip(FIGURES, total / count, strict=True))
+def _cam_iou_compute(totals: Tensor) -> dict[str, Tensor]:
+    return dict(zip(FIGURES, mean_compute(totals).unbind(-1), strict=True))
 
 
 def _foreground(target: Any, cam: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:

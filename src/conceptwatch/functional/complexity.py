@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..errors import SetupError
 from .context import relevance_share
+from .terms import check_labels, require_tensors, sum_by_class
 
 FIGURES = ("variation", "share")
 _COVERED = 0.8
@@ -28,14 +29,15 @@ def concept_complexity(attributions: Tensor, labels: Tensor) -> dict[str, Tensor
         >>> concept_complexity(torch.tensor([[9.0, 1], [1, 1]]), torch.tensor([0, 0]))
         {'variation': tensor(0.2828), 'share': tensor(0.7500)}
     """
+    terms = _complexity_update(attributions, labels)
     classes = int(labels.max()) + 1 if labels.numel() else 1
-    return _complexity_compute(*_complexity_update(attributions, labels, classes))
+    check_labels(labels, len(terms), classes)
+    return _complexity_compute(sum_by_class(terms, labels, classes))
 
 
-def _complexity_update(
-    attributions: Tensor, labels: Tensor, num_classes: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Objects a class; sums and sums of squares (2 × classes × concepts); the sum of the shares."""
+def _complexity_update(attributions: Tensor, labels: Tensor) -> Tensor:
+    """For each object: a 1, the share of the concepts that it needs, its shares, their squares."""
+    require_tensors(attributions=attributions, labels=labels)
     if attributions.ndim != 2 or labels.shape != attributions.shape[:1]:
         raise SetupError(
             "attributions must be objects × concepts, with one label an object, but the shapes are "
@@ -43,19 +45,21 @@ def _complexity_update(
         )
     if not attributions.isfinite().all():
         raise SetupError("attributions has NaN or infinite values. Leave those objects out.")
-    if ((labels < 0) | (labels >= num_classes) | (labels != labels.long())).any():
-        raise SetupError(f"labels must be class indices from 0 to {num_classes - 1}.")
-    defined = attributions.any(1)
-    shares = relevance_share(attributions.detach()[defined].double())
-    classes = torch.arange(num_classes, device=shares.device)
-    members = labels.to(shares.device)[defined] == classes[:, None]
+    shares = relevance_share(attributions.detach().double())
     held = shares.abs().sort(descending=True)[0].cumsum(1)
-    needed = (held < _COVERED - 1e-9).sum(1) + 1
-    moments = members.double() @ torch.stack([shares, shares**2])
-    return members.sum(1), moments, needed.sum().double() / shares.shape[1]
+    needed = ((held < _COVERED - 1e-9).sum(1, keepdim=True) + 1).double() / shares.shape[1]
+    terms = torch.cat([torch.ones_like(needed), needed, shares, shares**2], 1)
+    return terms.where(attributions.any(1, keepdim=True), 0)
 
 
-def _complexity_compute(counts: Tensor, moments: Tensor, shares: Tensor) -> dict[str, Tensor]:
-    (sums, squares), objects = moments[:, counts > 1], counts[counts > 1, None]
-    deviation = ((squares - sums**2 / objects) / (objects - 1)).clamp(min=0).sqrt()
-    return {"variation": deviation.mean().float(), "share": (shares / counts.sum()).float()}
+def _complexity_compute(totals: Tensor, per_class: bool = False) -> dict[str, Tensor]:
+    """``totals`` has a row for each class."""
+    counts, needed, (sums, squares) = totals[:, :1], totals[:, 1], totals[:, 2:].chunk(2, 1)
+    variance = ((squares - sums**2 / counts) / (counts - 1)).where(counts > 1, torch.nan)
+    variation = variance.clamp(min=0).sqrt().mean(1)
+    if per_class:
+        return {"variation": variation.float(), "share": (needed / counts[:, 0]).float()}
+    return {
+        "variation": variation.nanmean().float(),
+        "share": (needed.sum() / counts.sum()).float(),
+    }

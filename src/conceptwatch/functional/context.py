@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SetupError
+from .terms import mean_compute, mean_terms, require_tensors
 
 
 def background_share(background_mass: Tensor, total_mass: Tensor) -> Tensor:
@@ -26,6 +27,7 @@ def object_context(
     Returns:
         objects × concepts (or one value an object) in [0, 1], NaN where nothing is positive.
     """
+    require_tensors(attributions=attributions, background=background)
     if attributions.ndim == 3:
         return object_context(attributions[:, None], background, ignore)[:, 0]
     if attributions.ndim != 4:
@@ -58,13 +60,12 @@ def _as_weights(name: str, mask: Tensor, maps: Tensor) -> Tensor:
 
 def _context_score_update(
     attributions: Tensor, background: Tensor, ignore: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The sum of the defined terms of equation 8 and their number, for each concept."""
+) -> Tensor:
+    """objects × concepts × 2: the ``mean_terms`` of equation 8."""
     shares = object_context(attributions, background, ignore)
     if not attributions.isfinite().all():
         raise SetupError("attributions has NaN or infinite values. Leave those objects out.")
-    defined = ~shares.isnan()
-    return shares.where(defined, 0).sum(0), defined.sum(0)
+    return mean_terms(shares if shares.ndim == 2 else shares[:, None])
 
 
 def context_score(
@@ -89,8 +90,8 @@ def context_score(
         >>> context_score(heatmaps, torch.tensor([[[0, 1], [1, 1]]]))
         tensor(0.2500)
     """
-    total, count = _context_score_update(attributions, background, ignore)
-    return total / count if per_concept else total.sum() / count.sum()
+    totals = _context_score_update(attributions, background, ignore).sum(0)
+    return mean_compute(totals if per_concept and attributions.ndim == 4 else totals.sum(0))
 
 
 def relevance_share(relevance: Tensor) -> Tensor:

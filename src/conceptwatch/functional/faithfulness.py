@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SetupError
+from .terms import moment_terms, moments_compute, require_tensors
 
 Mode = Literal["flipping", "insertion"]
 FIGURES = ("area", "area_error", "normalised", "normalised_error", "margin", "margin_error")
@@ -41,7 +42,7 @@ def concept_faithfulness(
         >>> figures["area"], figures["normalised"], figures["margin"]
         (tensor(3.), tensor(0.7500), tensor(0.2500))
     """
-    return _faithfulness_compute(*_faithfulness_update(curves, random, mode))
+    return _faithfulness_compute(_faithfulness_update(curves, random, mode).sum(0))
 
 
 def check_mode(mode: str) -> None:
@@ -49,11 +50,10 @@ def check_mode(mode: str) -> None:
         raise SetupError(f"mode must be 'flipping' or 'insertion', not {mode!r}.")
 
 
-def _faithfulness_update(
-    curves: Tensor, random: Tensor | None, mode: Mode
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The number of objects, and the sums and products of their area, margin and range."""
+def _faithfulness_update(curves: Tensor, random: Tensor | None, mode: Mode) -> Tensor:
+    """The ``moment_terms`` of each object's area, margin and range."""
     check_mode(mode)
+    require_tensors(curves=curves, random=curves if random is None else random)
     given = [each.detach().double() for each in (curves, random) if each is not None]
     if any(each.ndim != 2 or each.shape[1] < 2 or len(each) != len(curves) for each in given):
         raise SetupError(
@@ -64,20 +64,19 @@ def _faithfulness_update(
         raise SetupError("A curve has NaN or infinite values. Leave that object out.")
     area = curve_area(given[0], mode)
     margin = area - (torch.nan if random is None else curve_area(given[1], mode))
-    terms = torch.stack([area, margin, (given[0][:, 0] - given[0][:, -1]).abs()], 1)
-    count = torch.tensor(len(terms), device=terms.device)
-    return count, terms.sum(0), (terms[:, :, None] * terms[:, None]).sum(0)
+    return moment_terms(torch.stack([area, margin, (given[0][:, 0] - given[0][:, -1]).abs()], 1))
 
 
-def _faithfulness_compute(count: Tensor, sums: Tensor, products: Tensor) -> dict[str, Tensor]:
-    mean = sums / count
-    covariance = (products / count - mean[:, None] * mean) / (count - 1).where(count > 1, torch.nan)
-    scale = mean[2].where(mean[2] > 0, torch.nan)
-    values = [mean[0], covariance[0, 0].clamp(min=0).sqrt()]
+def _faithfulness_compute(totals: Tensor) -> dict[str, Tensor]:
+    _, mean, covariance = moments_compute(totals)
+    scale = mean[..., 2].where(mean[..., 2] > 0, torch.nan)
+    values = [mean[..., 0], covariance[..., 0, 0].clamp(min=0).sqrt()]
     for term in (0, 1):
-        ratio = mean[term] / scale
-        spread = (
-            covariance[term, term] - 2 * ratio * covariance[term, 2] + ratio**2 * covariance[2, 2]
+        ratio = mean[..., term] / scale
+        variance = (
+            covariance[..., term, term]
+            - 2 * ratio * covariance[..., term, 2]
+            + ratio**2 * covariance[..., 2, 2]
         )
-        values += [ratio, spread.clamp(min=0).sqrt() / scale]
+        values += [ratio, variance.clamp(min=0).sqrt() / scale]
     return {name: value.float() for name, value in zip(FIGURES, values, strict=True)}

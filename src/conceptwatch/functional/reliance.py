@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,26 @@ import torch
 from torch import Tensor
 
 from ..errors import SetupError
+from .terms import moment_terms, moments_compute, require_tensors
+
+
+@dataclass(frozen=True, eq=False)
+class SwapScores:
+    """The result of ``swap_backgrounds``. Each tensor has one entry a swap.
+
+    Attributes:
+        images: the place in the batch of the object's own image.
+        labels: the object's class.
+        original: the model's score for it on its own image.
+        control: its score pasted on an image that has its class too.
+        foreign: its score pasted on an image that lacks its class.
+    """
+
+    images: Tensor
+    labels: Tensor
+    original: Tensor
+    control: Tensor
+    foreign: Tensor
 
 
 def context_reliance(control: Tensor, foreign: Tensor) -> Tensor:
@@ -25,8 +46,7 @@ def context_reliance(control: Tensor, foreign: Tensor) -> Tensor:
         >>> context_reliance(torch.tensor([0.9, 0.7]), torch.tensor([0.3, 0.1]))
         tensor(0.7500)
     """
-    _, sums, _ = _reliance_update(control, foreign)
-    return _reliance_compute(sums)
+    return _reliance_compute(_reliance_update(control, foreign).sum(0))
 
 
 def reliance_interval(control: Tensor, foreign: Tensor, confidence: float = 0.95) -> Tensor:
@@ -34,15 +54,13 @@ def reliance_interval(control: Tensor, foreign: Tensor, confidence: float = 0.95
 
     The donors of one object count as one observation. NaN for fewer than two objects.
     """
-    return _interval_compute(*_reliance_update(control, foreign), confidence)
+    return _interval_compute(_reliance_update(control, foreign).sum(0), confidence)
 
 
-def _reliance_update(control: Tensor, foreign: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The number of objects, the sums of their two scores, and the sums of their products."""
-    if (
-        len({len(s) if s.ndim in (1, 2) else -1 for s in (control, foreign)}) > 1
-        or not control.ndim
-    ):
+def _reliance_update(control: Tensor, foreign: Tensor) -> Tensor:
+    """The ``moment_terms`` of each object's two scores."""
+    require_tensors(control=control, foreign=foreign)
+    if not {control.ndim, foreign.ndim} <= {1, 2} or len(control) != len(foreign):
         raise SetupError(
             "control and foreign must have one score, or one row of scores, for each object, but "
             f"their shapes are {tuple(control.shape)} and {tuple(foreign.shape)}."
@@ -54,21 +72,23 @@ def _reliance_update(control: Tensor, foreign: Tensor) -> tuple[Tensor, Tensor, 
             "object that was missed."
         )
     pairs = torch.stack([s if s.ndim == 1 else s.flatten(1).mean(1) for s in sides], 1)
-    return torch.tensor(len(pairs), device=pairs.device), pairs.sum(0), pairs.T @ pairs
+    return moment_terms(pairs)
 
 
-def _reliance_compute(sums: Tensor) -> Tensor:
-    return torch.where(sums[0] > 0, 1 - sums[1] / sums[0], torch.nan).float()
+def _reliance_compute(totals: Tensor) -> Tensor:
+    control, foreign = moments_compute(totals)[1].unbind(-1)
+    return torch.where(control > 0, 1 - foreign / control, torch.nan).float()
 
 
-def _interval_compute(count: Tensor, sums: Tensor, products: Tensor, confidence: float) -> Tensor:
+def _interval_compute(totals: Tensor, confidence: float) -> Tensor:
     if not 0 < confidence < 1:
         raise SetupError(f"confidence must lie between 0 and 1, such as 0.95, not {confidence}.")
-    objects, mean = int(count), sums / count
-    covariance = (products / count - mean[:, None] * mean) / (count - 1)
+    if totals.ndim > 2:
+        return torch.stack([_interval_compute(each, confidence) for each in totals])
+    count, mean, covariance = (each.cpu().numpy() for each in moments_compute(totals))
     risk = (1 - confidence) / 2
-    bounds = _bounds(mean.cpu().numpy(), covariance.cpu().numpy(), objects, objects, (risk, risk))
-    return torch.tensor(bounds, device=sums.device)
+    bounds = _bounds(mean, covariance, int(count), int(count), (risk, risk))
+    return torch.tensor(bounds, device=totals.device)
 
 
 def clustered_bounds(

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from ..errors import SetupError
+from .terms import mean_compute, mean_terms, require_tensors
 
 
-def _sensitivity_update(relevance: Tensor, perturbed: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum of the defined terms of equation 9 and their number, for each concept."""
+def _sensitivity_update(relevance: Tensor, perturbed: Tensor) -> Tensor:
+    """objects × concepts × 2: the ``mean_terms`` of equation 9."""
+    require_tensors(relevance=relevance, perturbed=perturbed)
     if perturbed.ndim == 2:
         perturbed = perturbed[:, None]
     if perturbed.ndim != 3 or perturbed.shape[::2] != relevance.shape:
@@ -23,7 +25,7 @@ def _sensitivity_update(relevance: Tensor, perturbed: Tensor) -> tuple[Tensor, T
     larger = torch.maximum(before.abs(), after.abs())
     # Relevance that changes its sign would give up to 2, and the paper's range ends at 1.
     terms = ((before - after).abs() / larger).clamp(max=1)
-    return terms.where(larger > 0, 0).sum((0, 1)), (larger > 0).sum((0, 1))
+    return mean_terms(terms).sum(1)
 
 
 def background_sensitivity(
@@ -43,5 +45,5 @@ def background_sensitivity(
         >>> background_sensitivity(torch.tensor([[4.0]]), torch.tensor([[[4.0], [1.0]]]))
         tensor(0.3750)
     """
-    total, count = _sensitivity_update(relevance, perturbed)
-    return total / count if per_concept else total.sum() / count.sum()
+    totals = _sensitivity_update(relevance, perturbed).sum(0)
+    return mean_compute(totals if per_concept else totals.sum(0))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..functional.faithfulness import (
@@ -14,42 +13,55 @@ from ..functional.faithfulness import (
     _faithfulness_update,
     check_mode,
 )
-from .figures import Figures
+from .base import ClassMetric
 
 
-class ConceptFaithfulness(Figures):
-    """The areas of concept flipping or insertion curves (section 4.1.1 of the L-CRP paper).
+class ConceptFaithfulness(ClassMetric):
+    """How quickly a ranking of concepts takes the logit away, or brings it back (L-CRP, 4.1.1).
 
-    ``update`` and the result are those of ``cw.functional.concept_faithfulness``.
+    As input to ``forward`` and ``update`` it takes one layer of ``cw.flip_curves``:
+
+    - ``curves``: objects × points.
+    - ``random``: optionally, the same objects' curves for a random ranking.
+    - ``labels``: each object's class. Needed only with ``per_class``.
+
+    The output is a dict of scalars, or of one value a class. ``area`` is in logits. ``normalised``
+    is its share of what the whole layer adds, and ``margin`` is that less the random ranking's.
+    Each has a standard error, such as ``margin_error``. What cannot be computed is NaN.
 
     Args:
         mode: ``"flipping"`` or ``"insertion"``.
-        figure: give only this entry of the result, as a scalar that ``self.log`` accepts.
+        figure: give only this entry of the dict, which ``self.log`` then accepts.
+        num_classes: one more than the highest label.
+        per_class: give a value for each class.
+        kwargs: further arguments of ``torchmetrics.Metric``.
 
     Example:
+        >>> import torch
         >>> ConceptFaithfulness(figure="area")(torch.tensor([[4.0, 0, 0]]))
         tensor(3.)
     """
 
     higher_is_better = True
 
-    objects: Tensor
-    sums: Tensor
-    products: Tensor
-
-    def __init__(self, mode: Mode = "flipping", figure: str | None = None, **kwargs: Any) -> None:
-        super().__init__(figure, FIGURES, **kwargs)
+    def __init__(
+        self,
+        mode: Mode = "flipping",
+        figure: str | None = None,
+        *,
+        num_classes: int | None = None,
+        per_class: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__((4, 4), num_classes, per_class, FIGURES, figure, **kwargs)
         check_mode(mode)
         self.mode = mode
-        self.add_state("objects", torch.tensor(0), dist_reduce_fx="sum")
-        self.add_state("sums", torch.zeros(3, dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("products", torch.zeros(3, 3, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, curves: Tensor, random: Tensor | None = None) -> None:
-        objects, sums, products = _faithfulness_update(curves, random, self.mode)
-        self.objects += objects
-        self.sums += sums
-        self.products += products
+    def update(
+        self, curves: Tensor, random: Tensor | None = None, labels: Tensor | None = None
+    ) -> None:
+        """Add objects."""
+        self._add(_faithfulness_update(curves, random, self.mode), labels)
 
-    def _figures(self) -> dict[str, Tensor]:
-        return _faithfulness_compute(self.objects, self.sums, self.products)
+    def _from_totals(self, totals: Tensor) -> dict[str, Tensor]:
+        return _faithfulness_compute(totals)

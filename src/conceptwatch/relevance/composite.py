@@ -15,10 +15,10 @@ from zennit.core import Composite
 from zennit.rules import Pass
 
 from ..errors import SetupError
-from ..isolation import evaluating
-from ..tasks import Match, Sample, Task
+from ..isolation import full_precision
+from ..module_state import evaluating
+from ..tasks import Batch, Match, Task
 from .attribution import Attribution, Conditions, start_relevance
-from .forward import full_precision
 from .graph import Graph
 from .layers import Layer
 
@@ -44,16 +44,16 @@ class ModelCopy:
 class _Scores(nn.Module):
     """The model as zennit-crp wants it: a batch of one image in, and all scores as its class 0."""
 
-    def __init__(self, model: nn.Module, task: Task, sample: Sample, expected: Tensor) -> None:
+    def __init__(self, model: nn.Module, task: Task, one: Batch, expected: Tensor) -> None:
         super().__init__()
-        self.model, self._task, self._sample, self._expected = model, task, sample, expected
+        self.model, self._task, self._one, self._expected = model, task, one, expected
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         # Composites and conditions use the model's own names.
         return self.model.named_modules(*args, **kwargs)
 
     def forward(self, images: Tensor) -> Tensor:
-        scores = self._task.predict(self.model, images[0].clone(), self._sample).scores
+        scores = self._task.predict(self.model, images[:1].clone(), self._one)[0].scores
         tolerance = 1e-3 * float(self._expected.abs().max())
         if scores.shape != self._expected.shape or not scores.allclose(
             self._expected, 0, tolerance
@@ -75,12 +75,12 @@ class CompositeAttribution(Attribution):
         scores: Tensor,
         model: ModelCopy,
         task: Task,
-        sample: Sample,
+        one: Batch,
     ) -> None:
         super().__init__(graph, layers)
         self._composite, self._scores = model.composite, scores
-        self._image = full_precision(sample.image).clone()[None]
-        self._wrapped = _Scores(model.model, task, sample.copy_to(sample.image.device), scores)
+        self._image = full_precision(one.stacked())
+        self._wrapped = _Scores(model.model, task, one.with_images(self._image), scores)
         self._crp = CondAttribution(self._wrapped, scores.device, no_param_grad=False)
         modules = dict(model.model.named_modules())
         for name, layer in layers.items():
@@ -146,7 +146,7 @@ class CompositeAttribution(Attribution):
 
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(evaluating(self._wrapped.model))
+            stack.enter_context(evaluating(self._wrapped.model.modules()))
             stack.enter_context(self._wrapped.register_forward_pre_hook(lambda *_: calls.clear()))
             for name, rule in rules.items():
                 if rule is not None and not isinstance(rule, Pass):

@@ -11,7 +11,8 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from ..errors import SetupError
 from ..functional.context import background_share, object_context
-from ..tasks import Match
+from ..tasks import Mask, Match
+from ..tasks.rle import decode_masks
 from ..tracing.tape import WEIGHTED, Node
 from .attribution import Attribution
 from .graph import Graph
@@ -88,10 +89,14 @@ class PerConcept:
                 for start in range(0, ranked.shape[1], _HEATMAPS_AT_ONCE):
                     concepts = ranked[row, start : start + _HEATMAPS_AT_ONCE]
                     maps = self._attribution.concept_heatmaps(match, name, concepts, own)
-                    scores[name][row, concepts] = object_context(
-                        maps[None], match.background[None], ~match.valid[None]
-                    )[0]
+                    scores[name][row, concepts] = heatmap_context(maps, match)
         return scores
+
+
+def heatmap_context(heatmaps: Tensor, match: Match) -> Tensor:
+    """The context score of each of an object's heatmaps (count × height × width)."""
+    background, valid = decode_masks([match.background, match.valid], heatmaps.device)
+    return object_context(heatmaps[None], background[None], ~valid[None])[0]
 
 
 class Latent:
@@ -136,12 +141,12 @@ class Latent:
             scores[name] = background_share(background, total)
         return scores
 
-    def _as_the_network_sees(self, masks: list[Tensor]) -> Tensor:
+    def _as_the_network_sees(self, masks: list[Mask]) -> Tensor:
         """batch × 1 × height × width, after any resizing and padding inside the model."""
         graph = self._preparation
         [(_, moved)] = graph.jvp(_as_images(masks, graph, self._like), [graph.scores])
         return moved.flatten(1, -3).mean(1, keepdim=True)
 
 
-def _as_images(masks: list[Tensor], graph: Graph, like: Tensor) -> Tensor:
-    return torch.stack(masks).to(like)[:, None].expand(-1, *graph.shapes[graph.image])
+def _as_images(masks: list[Mask], graph: Graph, like: Tensor) -> Tensor:
+    return decode_masks(masks, like.device).to(like)[:, None].expand(-1, *graph.shapes[graph.image])

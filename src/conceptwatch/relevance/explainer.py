@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
@@ -11,15 +11,16 @@ from torch import Tensor
 
 from ..errors import SetupError
 from ..isolation import isolated
-from ..tasks import Match, Prediction, Sample, Task
+from ..model import FrozenModel
+from ..tasks import Annotation, Batch, Match, Prediction
 from ..tracing.tape import Node, ancestry
 from .attribution import Attribution, Propagation
 from .context import Estimator, Latent, OnePass, PerConcept, channel_sums
-from .forward import Recording, Subject
 from .graph import Graph
 from .layers import Request, default_layers, find_layers, norms_after, parse_layers
 from .outputs import gives_probabilities
-from .recipe import Rule, RuleName
+from .recipe import Recipe, Rule, RuleName
+from .recording import record
 
 if TYPE_CHECKING:
     from .composite import ModelCopy
@@ -62,6 +63,7 @@ class Method:
 class Trace:
     """One recorded image, from which its objects can be explained."""
 
+    annotation: Annotation
     matches: list[Match]
     prediction: Prediction
     output: Node
@@ -99,21 +101,6 @@ def _joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def record(
-    subject: Subject, task: Task, sample: Sample, watched: Sequence[str] = ()
-) -> Recording[Prediction]:
-    with isolated(sample.image.device):
-        return subject.record(
-            sample.image, lambda image: task.predict(subject.model, image, sample), watched
-        )
-
-
-def records_probabilities(subject: Subject, task: Task, sample: Sample) -> bool:
-    """Whether the model's scores are probabilities, by the operations that make them."""
-    recording = record(subject, task, sample)
-    return gives_probabilities(recording.recorder.node_of(recording.output.scores))
-
-
 class Explainer:
     """For one state of the model: it keeps prepared weights, so make a new one after training.
 
@@ -124,35 +111,34 @@ class Explainer:
 
     def __init__(
         self,
-        subject: Subject,
-        task: Task,
+        model: FrozenModel,
         layers: str | Sequence[str] | None,
         method: Method,
         after_norms: bool = False,
         replays: bool = False,
     ) -> None:
-        self._after_norms, self.replays = after_norms, replays
-        self.subject, self.task, self.method = subject, task, method
-        self.layers = layers
+        self.model, self.method, self.layers = model, method, layers
+        self._after_norms, self._replays = after_norms, replays
         self._names: list[str] | None = None
         self._copy: ModelCopy | None = None
         if method.composite is not None:
             from .composite import ModelCopy  # zennit-crp is slow to import
 
             with torch.inference_mode(False), torch.no_grad():
-                self._copy = ModelCopy(subject.model, method.composite)
-        self._recipe = subject.recipe(method.rule)
+                self._copy = ModelCopy(model.module, method.composite)
+        self._recipe = Recipe(method.rule, model.parameter_memory)
 
-    def watched(self, sample: Sample) -> list[str]:
+    def watched(self, one: Batch) -> list[str]:
         """The modules whose outputs a record has to mark."""
-        return [module for request in self._requests(sample) for module in request.modules]
+        return [module for request in self._requests(one) for module in request.modules]
 
-    def trace(self, sample: Sample, recording: Recording[Prediction] | None = None) -> Trace:
-        """``recording`` may be one that was made for several explainers."""
-        with isolated(sample.image.device):
-            requests, modules = self._requests(sample), self.subject.modules
-            recording = recording or record(self.subject, self.task, sample, self.watched(sample))
+    def trace(self, one: Batch) -> Trace:
+        """For a batch of one image."""
+        with isolated(self.model.device):
+            requests, modules, task = self._requests(one), self.model.modules, self.model.task
+            recording = record(self.model, one, self.watched(one))
             prediction = recording.output
+            [annotation] = task.annotate(one, prediction.num_classes).annotations
             node = recording.recorder.node_of(prediction.scores)
             graph = Graph(node, recording.recorder.image, self._recipe)
             if self._names is None:
@@ -165,33 +151,32 @@ class Explainer:
                 from .composite import CompositeAttribution
 
                 attribution = CompositeAttribution(
-                    graph, layers, scores.clone(), self._copy, self.task, sample
+                    graph, layers, scores.clone(), self._copy, task, one
                 )
-            matches = self.task.match(prediction, sample, gives_probabilities(node))
-            output = node if self.replays else Node(scores)
-            return Trace(
-                matches, prediction, output, attribution, self._estimator(attribution, node)
-            )
+            matches = task.match(prediction, annotation, gives_probabilities(node))
+            output = node if self._replays else Node(scores)
+            estimator = self._estimator(attribution, node)
+            return Trace(annotation, matches, prediction, output, attribution, estimator)
 
     def along(self, trace: Trace, output: Node) -> Trace:
         """The objects of ``trace`` under this explainer's rule, on its record or a replay of it."""
-        with isolated(trace.like.device):
+        with isolated(self.model.device):
             graph = Graph(output, ancestry(output)[0], self._recipe)
             attribution = Propagation(graph, trace.attribution.layers, output.tensor)
             estimator = self._estimator(attribution, output)
-            return Trace(trace.matches, trace.prediction, output, attribution, estimator)
+            return replace(trace, output=output, attribution=attribution, estimator=estimator)
 
-    def _requests(self, sample: Sample) -> list[Request]:
+    def _requests(self, one: Batch) -> list[Request]:
         if self.layers is None:
-            recording = record(self.subject, self.task, sample)
-            with isolated(sample.image.device):
+            recording = record(self.model, one)
+            with isolated(self.model.device):
                 output = recording.recorder.node_of(recording.output.scores)
                 graph = Graph(output, recording.recorder.image, self._recipe)
-                path, modules = ancestry(output), self.subject.modules
+                path, modules = ancestry(output), self.model.modules
                 self.layers = default_layers(path, graph, modules)
                 if self._after_norms:
                     self.layers = norms_after(self.layers, path, graph, modules)
-        return parse_layers(self.layers, self.subject.modules)
+        return parse_layers(self.layers, self.model.modules)
 
     def _estimator(self, attribution: Attribution, scores: Node) -> Estimator:
         like = scores.like
@@ -202,10 +187,10 @@ class Explainer:
         return PerConcept(attribution, like, self.method.signed_concepts)
 
 
-def traces(explainer: Explainer, samples: Sequence[Sample]) -> Iterator[tuple[int, Trace]]:
-    """Each sample's place and trace."""
-    for position, sample in enumerate(samples):
-        trace = explainer.trace(sample)
+def traces(explainer: Explainer, batch: Batch) -> Iterator[tuple[int, Trace]]:
+    """Each image's place and trace."""
+    for position, one in enumerate(batch):
+        trace = explainer.trace(one)
         if not trace.prediction.is_finite:
             raise SetupError(
                 f"The model's scores for image {position} are NaN or infinite. Check the image and "

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from ..errors import SetupError
 from ..isolation import isolated
-from ..tasks import Match, Task
-from ..tasks.infer import read_inputs
+from ..model import read_inputs
+from ..tasks import Mask, Match, Task
 from .attribution import Attribution
-from .explainer import EstimatorName, Explainer, Method, traces
-from .forward import Subject
+from .explainer import EstimatorName, Explainer, Method, Trace, traces
 from .recipe import Rule, RuleName
 
 Concepts = int | Sequence[int] | Tensor
@@ -30,18 +29,31 @@ class Object:
         label: the class index.
         score: the box's class score, or the mean probability over the predicted pixels.
         box: a detector's predicted box, xyxy in pixels.
-        region: height × width, true on the labelled mask or box.
     """
 
     image: int
     label: int
     score: float
     box: tuple[float, float, float, float] | None
-    region: Tensor = field(repr=False, compare=False)
+    # A crowd's masks at full size would take boxes × pixels, so each is made when it is asked for.
+    _region: Mask = field(repr=False, compare=False)
+    _valid: Mask = field(repr=False, compare=False)
+    _device: torch.device = field(repr=False, compare=False)
 
     @classmethod
     def of(cls, image: int, match: Match) -> Object:
-        return cls(image, match.label, match.score, match.box, match.region)
+        masks = match.region, match.valid
+        return cls(image, match.label, match.score, match.box, *masks, match.start.device)
+
+    @property
+    def region(self) -> Tensor:
+        """height × width, true on the labelled mask or box."""
+        return self._region.to_tensor(self._device)
+
+    @property
+    def background(self) -> Tensor:
+        """height × width, true outside the object. Ignored pixels and padding are in neither."""
+        return (self._valid - self._region).to_tensor(self._device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +70,48 @@ class Explanation:
     objects: list[Object]
     relevance: dict[str, Tensor] = field(repr=False)
     context: dict[str, Tensor] = field(repr=False)
-    _sources: list[tuple[Attribution, Match]] = field(repr=False)
+    _sources: list[tuple[Attribution, Match]] = field(repr=False, default_factory=list)
+
+    @classmethod
+    def of(cls, image: int, trace: Trace, matches: Sequence[Match]) -> Explanation:
+        """For these objects of one recorded image."""
+        objects = [Object.of(image, match) for match in matches]
+        return cls(objects, *trace.scores(matches), [(trace.attribution, m) for m in matches])
+
+    @classmethod
+    def join(cls, parts: Sequence[Explanation]) -> Explanation:
+        """The objects of all parts, one after another."""
+        layers = parts[0].layers
+        return cls(
+            [each for part in parts for each in part.objects],
+            {name: torch.cat([part.relevance[name] for part in parts]) for name in layers},
+            {name: torch.cat([part.context[name] for part in parts]) for name in layers},
+            [each for part in parts for each in part._sources],
+        )
 
     @property
     def layers(self) -> list[str]:
         return list(self.relevance)
+
+    @property
+    def labels(self) -> Tensor:
+        """Each object's class index."""
+        return torch.tensor([each.label for each in self.objects], dtype=torch.long)
+
+    def scores_by_object(self) -> list[Explanation]:
+        """Each object's scores on the CPU, without the recorded pass that heatmaps need."""
+        relevance, context = (
+            {name: rows.cpu() for name, rows in scores.items()}
+            for scores in (self.relevance, self.context)
+        )
+        return [
+            Explanation(
+                [each],
+                {name: rows[place, None].clone() for name, rows in relevance.items()},
+                {name: rows[place, None].clone() for name, rows in context.items()},
+            )
+            for place, each in enumerate(self.objects)
+        ]
 
     def heatmap(
         self,
@@ -90,7 +139,7 @@ class Explanation:
                 raise SetupError(f"{layer!r} is given both as layer and in conditions. Give one.")
             wanted[layer] = concept
         attribution, match = self._sources[index]
-        with isolated(match.region.device):
+        with isolated(match.start.device):
             chosen = {name: self._chosen(name, concepts) for name, concepts in wanted.items()}
             return attribution.heatmaps(match, chosen)[0]
 
@@ -149,16 +198,8 @@ def explain(
         >>> result.heatmap(0, "0", concept=5).shape
         torch.Size([16, 16])
     """
-    task, samples = read_inputs(model, images, targets, task)
-    method = Method.of(rule, composite, estimator, signed_concepts)
-    explainer = Explainer(Subject(model), task, layers, method)
-    objects, sources, scores = [], [], []
-    for position, trace in traces(explainer, samples):
-        scores.append(trace.scores(trace.matches))
-        objects += [Object.of(position, match) for match in trace.matches]
-        sources += [(trace.attribution, match) for match in trace.matches]
-    relevance, context = (
-        {name: torch.cat([pair[side][name] for pair in scores]) for name in scores[0][side]}
-        for side in (0, 1)
+    frozen, batch = read_inputs(model, images, targets, task)
+    explainer = Explainer(frozen, layers, Method.of(rule, composite, estimator, signed_concepts))
+    return Explanation.join(
+        [Explanation.of(place, trace, trace.matches) for place, trace in traces(explainer, batch)]
     )
-    return Explanation(objects, relevance, context, sources)

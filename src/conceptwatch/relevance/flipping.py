@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..batching import BatchSize
+from ..model import FrozenModel
 from ..tasks import Match
 from ..tracing.tape import Node
 from .attribution import start_relevance
 from .explainer import Trace
-from .forward import Subject
 from .outputs import after_last_weights
 from .replay import Replay
 from .rules.elementwise import SQUASHING
@@ -22,10 +22,10 @@ from .rules.products import is_probability
 class Flipper:
     """The logit is a box's own, or the mean over the pixels that were predicted before the flip."""
 
-    def __init__(self, subject: Subject, trace: Trace, match: Match) -> None:
-        self._subject, self._layers = subject, trace.attribution.layers
+    def __init__(self, model: FrozenModel, trace: Trace, match: Match) -> None:
+        self._model, self._layers = model, trace.attribution.layers
         self._batch_size = BatchSize((trace.attribution.graph.batch_size.size + 1) // 2)
-        logits, weights = subject.call(partial(_class_logit, trace, match), trace.like.device)
+        logits, weights = model.call(partial(_class_logit, trace, match))
         self._replay = Replay(logits)
         self._places = weights.nonzero(as_tuple=True)
         self._weights = weights[self._places] / weights.sum()
@@ -39,9 +39,7 @@ class Flipper:
             changes = {node: partial(found.select, node, chosen=kept[part]) for node in found.axes}
             return self._read(self._replay.run(changes)).expand(len(kept[part]))
 
-        return self._subject.call(
-            lambda: torch.cat([*self._batch_size.map(run, len(kept))]), kept.device
-        )
+        return self._model.call(lambda: torch.cat([*self._batch_size.map(run, len(kept))]))
 
     def _read(self, batch: Tensor) -> Tensor:
         return self._weights @ batch.movedim(0, -1)[self._places]

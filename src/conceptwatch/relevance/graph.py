@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..batching import BatchSize
-from ..errors import SetupError
+from ..errors import NoRuleError
 from ..tracing.tape import IMAGE, LAYER, VIEW, WRITE, Node, ancestry, varies
 from .folding import Folding
 from .recipe import Recipe
@@ -31,7 +31,7 @@ class Graph:
     def __init__(self, scores: Node, image: Node, recipe: Recipe) -> None:
         path = ancestry(scores)
         if not varies(scores) or path[0].operation != IMAGE:
-            raise SetupError(
+            raise NoRuleError(
                 "The class scores were not computed from the image by PyTorch operations. If a "
                 "module leaves PyTorch (NumPy, a hand-written kernel), give it a rule with "
                 "cw.register_rule(ModuleClass, kind); or name the network itself with model=."

@@ -1,7 +1,18 @@
-"""What an object is: from a batch and a model's output to images, objects, regions and scores."""
+"""A user's batch → ``Batch``, and a model's output → predictions and scores."""
 
-from .base import Match, Prediction, Sample, Target, Task
+from .base import Match, Prediction, Task
+from .batch import Annotation, Batch
 from .detection import Detection
+from .rle import Mask
 from .segmentation import Segmentation
 
-__all__ = ["Detection", "Match", "Prediction", "Sample", "Segmentation", "Target", "Task"]
+__all__ = [
+    "Annotation",
+    "Batch",
+    "Detection",
+    "Mask",
+    "Match",
+    "Prediction",
+    "Segmentation",
+    "Task",
+]

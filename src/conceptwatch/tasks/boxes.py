@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -13,26 +13,16 @@ from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
 from ..errors import SetupError
-from .batches import BOX_KEYS, describe
+from .batch import Annotation
+from .forms import BOX_KEYS, describe
+from .rle import Mask, encode_masks
 
 BoxFormat = Literal[
     "xyxy", "xywh", "cxcywh", "normalized_xyxy", "normalized_xywh", "normalized_cxcywh"
 ]
 _LABEL_KEYS = ("labels", "class_labels", "cls", "label")
 _PER_IMAGE_KEYS = (*BOX_KEYS, *_LABEL_KEYS, "masks", "iscrowd")
-
-
-@dataclass(frozen=True)
-class Boxes:
-    """An image's objects: ``corners`` (objects × 4, xyxy in pixels), ``labels`` and ``masks``.
-
-    ``frame`` is the (height, width) that normalised coordinates refer to.
-    """
-
-    corners: Tensor
-    labels: Tensor
-    masks: Tensor | None
-    frame: tuple[int, int]
+MOST_OBJECTS = 10_000
 
 
 def per_image(targets: Any, count: int) -> list[Mapping[str, Any]]:
@@ -61,11 +51,8 @@ def per_image(targets: Any, count: int) -> list[Mapping[str, Any]]:
 
 
 def read_boxes(
-    target: Mapping[str, Any],
-    size: tuple[int, int],
-    pixel_mask: Tensor | None,
-    box_format: BoxFormat | None,
-) -> Boxes:
+    target: Mapping[str, Any], blank: Annotation, box_format: BoxFormat | None
+) -> Annotation:
     """One image's target. Crowd regions, boxes with no area and padding rows are left out."""
     given = next((target[key] for key in BOX_KEYS if key in target), None)
     classes = next((target[key] for key in _LABEL_KEYS if key in target), None)
@@ -74,42 +61,44 @@ def read_boxes(
             f"A target needs 'boxes' and 'labels', but it is {describe(target)}. Convert it with "
             "task=cw.Detection(batch=...)."
         )
-    boxes, labels = torch.as_tensor(given), torch.as_tensor(classes).flatten().long()
+    boxes, labels = torch.as_tensor(given).cpu(), torch.as_tensor(classes).flatten().long().cpu()
     if boxes.numel() != 4 * len(labels) or (boxes.numel() and boxes.shape[-1] != 4):
         raise SetupError(
             f"A target has boxes {describe(boxes)} and {len(labels)} labels. Each label needs one "
             "row of 4 coordinates; rotated boxes are not supported."
         )
-    frame = frame_of(target, size, pixel_mask)
-    keep = labels.to(boxes.device) >= 0
+    keep = labels >= 0
     if "iscrowd" in target:
-        keep &= torch.as_tensor(target["iscrowd"], device=boxes.device).flatten() == 0
-    if isinstance(boxes, tv_tensors.BoundingBoxes):
-        corners = _from_tv_tensor(boxes, size)[keep]
+        keep &= torch.as_tensor(target["iscrowd"]).flatten().cpu() == 0
+    if (count := int(keep.sum())) > MOST_OBJECTS:
+        raise SetupError(
+            f"An image has {count:,} boxes, and the limit is {MOST_OBJECTS:,}. Validate on tiles "
+            "of it."
+        )
+    if isinstance(given, tv_tensors.BoundingBoxes):
+        corners = _from_tv_tensor(given, blank.size).cpu()[keep]
     else:
         # Hugging Face's and YOLO's own keys come with their own format.
         conventional = "class_labels" in target or "cls" in target
         known = box_format or ("normalized_cxcywh" if conventional else None)
-        corners = _to_corners(boxes.float().reshape(-1, 4)[keep], known, frame)
+        corners = _to_corners(boxes.float().reshape(-1, 4)[keep], known, blank.frame)
     has_area = (corners[:, 2:] > corners[:, :2]).all(1)
-    masks = _instance_masks(target.get("masks"), len(labels), size)
-    return Boxes(
-        corners[has_area],
-        labels.to(boxes.device)[keep][has_area],
-        None if masks is None else masks.to(boxes.device)[keep][has_area],
-        frame,
+    slots = keep.nonzero()[has_area, 0].tolist()
+    outlines = _outlines(target.get("masks"), len(labels), blank)
+    return replace(
+        blank,
+        labels=tuple(labels[slots].tolist()),
+        boxes=corners[has_area].detach().numpy(),
+        outlines=tuple(outlines[slot] for slot in slots),
     )
 
 
-def frame_of(
-    target: Mapping[str, Any], size: tuple[int, int], pixel_mask: Tensor | None
-) -> tuple[int, int]:
+def frame_of(target: Mapping[str, Any], unpadded: tuple[int, int]) -> tuple[int, int]:
+    """The height and width that normalised coordinates refer to."""
     if "class_labels" in target and "size" in target:
         height, width = torch.as_tensor(target["size"]).tolist()
         return int(height), int(width)
-    if pixel_mask is not None:
-        return int(pixel_mask.any(1).sum()), int(pixel_mask.any(0).sum())
-    return size
+    return unpadded
 
 
 def _from_tv_tensor(boxes: tv_tensors.BoundingBoxes, size: tuple[int, int]) -> Tensor:
@@ -151,13 +140,15 @@ def _to_corners(boxes: Tensor, box_format: BoxFormat | None, frame: tuple[int, i
     return corners * corners.new_tensor(frame[::-1] * 2) if scale else corners
 
 
-def _instance_masks(given: Any, count: int, size: tuple[int, int]) -> Tensor | None:
+def _outlines(given: Any, count: int, blank: Annotation) -> list[Mask | None]:
+    """An empty instance mask says nothing, so its box stands in."""
     if given is None or not count:
-        return None
-    masks = torch.as_tensor(given).as_subclass(Tensor)
+        return [None] * count
+    masks, size = torch.as_tensor(given).as_subclass(Tensor), blank.size
     if masks.shape not in ((count, *size), (count, 1, *size)):
         raise SetupError(
             f"A target's masks are {describe(masks)}, but its {count} boxes need {(count, *size)}. "
             "Resize them with the image, or drop them in task=cw.Detection(batch=...)."
         )
-    return masks.reshape(count, *size) > 0.5
+    outlines = (mask & blank.inside for mask in encode_masks(masks.reshape(count, *size)))
+    return [outline if outline.area else None for outline in outlines]

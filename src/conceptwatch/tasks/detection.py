@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
@@ -12,25 +12,13 @@ from torch.nn.functional import pad
 from torchvision.ops import batched_nms, box_iou
 
 from ..errors import SetupError
-from ..functional.regions import box_region
-from .base import Match, Prediction, Sample, Target, Task
-from .batches import unpack_images
+from .base import Match, Prediction, Task
+from .batch import Annotation, Batch
 from .boxes import BoxFormat, frame_of, per_image, read_boxes
 from .detections import Detections, read_detections, torchvision_classes
+from .forms import read_images
 
 _CONFIDENT = 0.25
-
-
-@dataclass(frozen=True)
-class BoxedSample(Sample):
-    corners: Tensor
-    labels: Tensor
-    masks: Tensor | None
-    frame: tuple[int, int]
-
-    @property
-    def has_outlines(self) -> bool:
-        return self.masks is not None
 
 
 class Detection(Task):
@@ -70,71 +58,61 @@ class Detection(Task):
             )
         self.box_format, self.min_iou, self.min_score = box_format, min_iou, min_score
 
-    def samples(self, images: Any, targets: Any) -> list[Sample]:
-        unpacked = unpack_images(images)
-        samples: list[Sample] = []
-        for (image, listed, pixel_mask), target in zip(
-            unpacked, per_image(targets, len(unpacked)), strict=True
-        ):
-            size = image.shape[-2], image.shape[-1]
-            boxes = read_boxes(target, size, pixel_mask, self.box_format)
-            corners, labels = boxes.corners.to(image.device), boxes.labels.to(image.device)
-            masks = None if boxes.masks is None else boxes.masks.to(image.device)
-            samples.append(
-                BoxedSample(image, listed, pixel_mask, corners, labels, masks, boxes.frame)
-            )
-        return samples
+    def parse(self, images: Any, targets: Any) -> Batch:
+        batch = read_images(images)
+        own = per_image(targets, len(batch))
+        blanks = [
+            replace(blank, frame=frame_of(target, blank.frame))
+            for blank, target in zip(batch.annotations, own, strict=True)
+        ]
+        return replace(batch, annotations=blanks, targets=own)
 
-    def read(self, output: Any, model: nn.Module, sample: Sample) -> Prediction:
-        plain = frame_of({}, sample.size, sample.pixel_mask)
-        found = read_detections(output, model, getattr(sample, "frame", plain))
+    def read_target(self, target: Any, blank: Annotation, num_classes: int | None) -> Annotation:
+        return read_boxes(target, blank, self.box_format)
+
+    def decode(self, output: Any, model: nn.Module, annotation: Annotation) -> Prediction:
+        found = read_detections(output, model, annotation.frame)
         if found.num_classes is None and self.forward is None and self.output is None:
             return replace(found, num_classes=torchvision_classes(model))
         return found
 
-    def labelled(self, sample: Sample, num_classes: int | None) -> dict[int, int]:
-        assert isinstance(sample, BoxedSample)
-        return dict(enumerate(sample.labels.tolist()))
-
-    def match(self, prediction: Prediction, sample: Sample, probabilities: bool) -> list[Match]:
-        assert isinstance(prediction, Detections) and isinstance(sample, BoxedSample)
-        pairs, labels = (
-            dict(sorted(self._pairs(prediction, sample).items())),
-            sample.labels.tolist(),
-        )
-        targets = [_target(sample, slot, labels[slot]) for slot in pairs]
-        return _matches(prediction, list(pairs.values()), targets)
-
-    def targets(self, sample: Sample, num_classes: int | None) -> dict[int, Target]:
-        assert isinstance(sample, BoxedSample)
-        return {slot: _target(sample, slot, k) for slot, k in enumerate(sample.labels.tolist())}
-
-    def find(self, prediction: Prediction, target: Target, probabilities: bool) -> Match | None:
+    def match(
+        self, prediction: Prediction, annotation: Annotation, probabilities: bool
+    ) -> list[Match]:
         assert isinstance(prediction, Detections)
-        scores = self._answers(prediction, [target])[:, 0]
+        return _matches(prediction, annotation, self._pairs(prediction, annotation))
+
+    def find(
+        self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
+    ) -> Match | None:
+        assert isinstance(prediction, Detections)
+        scores = self._answers(prediction, annotation, [slot])[:, 0]
         if not (scores > 0).any():
             return None
-        return _matches(prediction, [int(scores.argmax())], [target])[0]
+        return _matches(prediction, annotation, {slot: int(scores.argmax())})[0]
 
-    def scores_at(
-        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    def score(
+        self,
+        prediction: Prediction,
+        annotation: Annotation,
+        slots: Sequence[int],
+        probabilities: bool,
     ) -> Tensor:
         assert isinstance(prediction, Detections)
-        return pad(self._answers(prediction, targets), (0, 0, 0, 1)).amax(0)
+        return pad(self._answers(prediction, annotation, slots), (0, 0, 0, 1)).amax(0).float()
 
-    def recognises(
-        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    def is_detected(
+        self,
+        prediction: Prediction,
+        annotation: Annotation,
+        slots: Sequence[int],
+        probabilities: bool,
     ) -> Tensor:
-        return self.scores_at(prediction, targets, probabilities) >= max(self.min_score, _CONFIDENT)
+        scores = self.score(prediction, annotation, slots, probabilities)
+        return scores >= max(self.min_score, _CONFIDENT)
 
-    def _answers(self, prediction: Detections, targets: Sequence[Target]) -> Tensor:
-        """boxes × targets: the box's score if it has the target's class and place, or else 0."""
-        corners = torch.stack([each.corners for each in targets if each.corners is not None])
-        same_class = torch.stack([prediction.labels == each.label for each in targets], 1)
-        same_place = box_iou(prediction.corners.float(), corners) >= self.min_iou
-        return prediction.scores[:, None] * (same_class & same_place)
-
-    def boxes(self, prediction: Prediction, label: int | None) -> Detections:
+    def final_boxes(self, prediction: Prediction, label: int | None) -> Detections:
+        """The boxes of ``label``, or of all classes, after the threshold and NMS."""
         assert isinstance(prediction, Detections)
         kept = self._kept(prediction, label)
         scores, labels, corners = prediction.scores, prediction.labels, prediction.corners
@@ -142,7 +120,9 @@ class Detection(Task):
             scores[kept], prediction.num_classes, labels[kept], corners[kept].to(scores)
         )
 
-    def claims(self, prediction: Prediction, label: int | None, probabilities: bool) -> Tensor:
+    def predicted_mask(
+        self, prediction: Prediction, label: int | None, probabilities: bool
+    ) -> Tensor:
         assert isinstance(prediction, Detections)
         return torch.zeros_like(prediction.scores).index_fill(0, self._kept(prediction, label), 1)
 
@@ -150,10 +130,10 @@ class Detection(Task):
         self, original: Prediction, label: int | None, probabilities: bool
     ) -> Callable[[Prediction], Tensor]:
         """The mean, over the original boxes, of overlap plus score; 0 for one that is lost."""
-        before = self.boxes(original, label)
+        before = self.final_boxes(original, label)
 
         def kept(changed: Prediction) -> Tensor:
-            after = self.boxes(changed, label)
+            after = self.final_boxes(changed, label)
             if not len(after.scores):
                 return before.scores.new_zeros(())
             same_class = before.labels[:, None] == after.labels
@@ -163,8 +143,15 @@ class Detection(Task):
 
         return kept
 
-    def map_labels(self, targets: Collection[Target]) -> list[int | None]:
-        return [None]
+    def start_at(self, scores: Tensor, match: Match) -> Tensor:
+        return detection_start(scores, match.index)
+
+    def _answers(
+        self, prediction: Detections, annotation: Annotation, slots: Sequence[int]
+    ) -> Tensor:
+        """boxes × objects: the box's score if it has the object's class and place, or else 0."""
+        overlap = _overlaps(prediction.corners, prediction.labels, annotation, slots)
+        return prediction.scores[:, None] * (overlap >= self.min_iou)
 
     def _kept(self, prediction: Detections, label: int | None) -> Tensor:
         scores, labels = prediction.scores, prediction.labels
@@ -174,47 +161,50 @@ class Detection(Task):
             kept = kept[batched_nms(prediction.corners[kept], scores[kept], labels[kept], 0.5)]
         return kept
 
-    def start_at(self, scores: Tensor, match: Match) -> Tensor:
-        return detection_start(scores, match.index)
-
-    def _pairs(self, prediction: Detections, sample: BoxedSample) -> dict[int, int]:
-        """Labelled box → predicted box. As in COCO, the most confident prediction chooses first."""
-        scores = prediction.scores
-        overlap = box_iou(prediction.corners.float(), sample.corners)
-        eligible = (
-            (overlap >= self.min_iou)
-            & (prediction.labels[:, None] == sample.labels)
-            & ((scores >= self.min_score) & (scores > 0))[:, None]
+    def _pairs(self, prediction: Detections, annotation: Annotation) -> dict[int, int]:
+        """Slot → predicted box. As in COCO, the most confident prediction chooses first."""
+        scores, slots = prediction.scores, range(len(annotation.labels))
+        likely = ((scores >= self.min_score) & (scores > 0)).nonzero()[:, 0]
+        likely = likely[scores[likely].argsort(descending=True, stable=True)]
+        overlap = _overlaps(
+            prediction.corners[likely], prediction.labels[likely], annotation, slots
         )
-        candidates = eligible.any(1).nonzero()[:, 0]
-        candidates = candidates[scores[candidates].argsort(descending=True, stable=True)]
-        overlaps = overlap.where(eligible, 0)[candidates].tolist()
+        overlap = overlap.where(overlap >= self.min_iou, 0)
+        has_partner = overlap.any(1)
+        rows = overlap[has_partner].cpu().numpy()
         pairs: dict[int, int] = {}
-        for index, row in zip(candidates.tolist(), overlaps, strict=True):
-            free = [slot for slot, value in enumerate(row) if value and slot not in pairs]
-            if free:
-                pairs[max(free, key=row.__getitem__)] = index
-        return pairs
+        for index, row in zip(likely[has_partner].tolist(), rows, strict=True):
+            if row.any():
+                slot = int(row.argmax())
+                pairs[slot], rows[:, slot] = index, 0
+        return dict(sorted(pairs.items()))
 
 
-def _target(sample: BoxedSample, slot: int, label: int) -> Target:
-    valid = sample.pixel_mask
-    if valid is None:
-        valid = torch.ones(sample.size, dtype=torch.bool, device=sample.image.device)
-    region = box_region(sample.corners[slot], sample.size)
-    if sample.masks is not None:
-        region = torch.where(sample.masks[slot].any(), sample.masks[slot], region)
-    return Target(slot, label, region & valid, valid, sample.corners[slot])
+def _overlaps(
+    corners: Tensor, labels: Tensor, annotation: Annotation, slots: Sequence[int]
+) -> Tensor:
+    """boxes × objects: the IoU of each predicted box with the labelled ones of its class."""
+    own_corners = torch.from_numpy(annotation.boxes[list(slots)])
+    own_labels = torch.tensor([annotation.labels[slot] for slot in slots], dtype=torch.long)
+    overlap = box_iou(corners.float(), own_corners.to(corners.device, non_blocking=True))
+    return overlap * (labels[:, None] == own_labels.to(labels.device, non_blocking=True))
 
 
-def _matches(prediction: Detections, indices: list[int], targets: list[Target]) -> list[Match]:
+def _matches(prediction: Detections, annotation: Annotation, pairs: dict[int, int]) -> list[Match]:
+    indices = list(pairs.values())
     scores, boxes = prediction.scores[indices].tolist(), prediction.corners[indices].tolist()
-    starts = [detection_start(prediction.scores, index) for index in indices]
     return [
-        Match(target.slot, target.label, score, index, start, target.region, target.valid, (*box,))
-        for target, score, index, start, box in zip(
-            targets, scores, indices, starts, boxes, strict=True
+        Match(
+            slot,
+            annotation.labels[slot],
+            score,
+            index,
+            detection_start(prediction.scores, index),
+            annotation.region(slot),
+            annotation.valid,
+            (*box,),
         )
+        for (slot, index), score, box in zip(pairs.items(), scores, boxes, strict=True)
     ]
 
 

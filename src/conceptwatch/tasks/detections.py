@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from ..errors import SetupError
+from ..isolation import full_precision
 from .base import Prediction
-from .batches import describe
+from .forms import describe
 
 # In RetinaNet and FCOS, in SSD, and in the R-CNNs.
 _CLASS_COUNTS = (
@@ -44,10 +45,11 @@ def read_detections(output: Any, model: nn.Module, frame: tuple[int, int]) -> De
         if first["boxes"].numel() == 4 * len(scores) == 4 * len(labels):
             return Detections(scores, None, labels, first["boxes"].reshape(-1, 4))
     elif isinstance(first, Mapping) and {"logits", "pred_boxes"} <= first.keys():
-        return _from_queries(first["logits"][0], first["pred_boxes"][0], model, frame)
+        logits, boxes = (full_precision(first[key][0]) for key in ("logits", "pred_boxes"))
+        return _from_queries(logits, boxes, model, frame)
     elif isinstance(first, Tensor) and first.ndim == 3 and _is_yolo_grid(first[0]):
         scores, labels = first[0, 4:].max(0)
-        corners = box_convert(first[0, :4].T, "cxcywh", "xyxy")
+        corners = box_convert(full_precision(first[0, :4].T), "cxcywh", "xyxy")
         return Detections(scores, first.shape[1] - 4, labels, corners, is_grid=True)
     raise SetupError(
         f"Cannot tell the boxes and scores in the model's output {describe(output)} for one image. "

@@ -3,32 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from itertools import compress
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import SetupError
-from .batches import describe
-
-
-@dataclass(frozen=True)
-class Regions:
-    """Height × width masks: one for each labelled class, and the pixels that are not ignored.
-
-    ``independent`` says that each output channel is a yes or no of its own.
-    """
-
-    by_label: dict[int, Tensor]
-    valid: Tensor
-    independent: bool
-
-
-def not_empty(regions: dict[int, Tensor]) -> dict[int, Tensor]:
-    """It waits for the device once, and not once a region."""
-    has_pixels = torch.stack([each.any() for each in regions.values()]).tolist() if regions else []
-    return dict(compress(regions.items(), has_pixels))
+from .batch import Annotation
+from .forms import describe
+from .rle import Mask, encode_masks, encode_values
 
 
 def channels_first(mask: Tensor, size: tuple[int, int]) -> Tensor:
@@ -48,25 +32,39 @@ def channels_first(mask: Tensor, size: tuple[int, int]) -> Tensor:
 
 def read_mask(
     mask: Tensor,
+    blank: Annotation,
     num_outputs: int,
     ignore: Collection[int] | None,
     multilabel: bool | None,
     has_ones: bool,
-) -> Regions:
-    """``mask`` (channels × height × width) for a model with ``num_outputs`` channels."""
-    if len(mask) > 1:
-        return _from_channels(mask, num_outputs, ignore, multilabel)
-    if num_outputs == 1:
-        return _from_binary(mask[0], ignore, has_ones)
-    return _from_indices(mask[0], num_outputs, ignore, bool(multilabel))
+) -> Annotation:
+    """One object for each class in ``mask``, for a model with ``num_outputs`` channels."""
+    planes = channels_first(mask.as_subclass(Tensor), blank.size)
+    if len(planes) > 1:
+        regions, valid = _from_channels(planes, num_outputs, ignore, multilabel)
+    elif num_outputs == 1:
+        regions, valid = _from_binary(planes[0], ignore, has_ones)
+    else:
+        regions, valid = _from_indices(planes[0], num_outputs, ignore)
+    if blank.has_pixel_mask:
+        regions = {label: region & blank.inside for label, region in regions.items()}
+    regions = {label: region for label, region in regions.items() if region.area}
+    return replace(
+        blank,
+        valid=valid & blank.inside,
+        labels=tuple(regions),
+        boxes=np.array([region.bbox for region in regions.values()], np.float32).reshape(-1, 4),
+        outlines=tuple(regions.values()),
+        multilabel=num_outputs == 1 or bool(multilabel),
+    )
 
 
 def _from_indices(
-    mask: Tensor, num_outputs: int, ignore: Collection[int] | None, multilabel: bool
-) -> Regions:
-    # Every validation image comes through here, and its runs are far fewer to sort.
-    runs = (mask if mask.dtype != torch.bool else mask.byte()).unique_consecutive()
-    values = runs.unique().tolist()
+    mask: Tensor, num_outputs: int, ignore: Collection[int] | None
+) -> tuple[dict[int, Mask], Mask]:
+    """Each class's region, and the pixels that are not ignored."""
+    size, (runs, run_values) = (mask.shape[0], mask.shape[1]), encode_values(mask)
+    values = np.unique(run_values).tolist()
     if fractions := [value for value in values if not float(value).is_integer()]:
         raise SetupError(
             f"A mask holds {fractions[0]:.4g}, which is no class index. It was probably scaled "
@@ -75,11 +73,14 @@ def _from_indices(
         )
     present = [int(value) for value in values]
     ignored = _ignored(present, range(num_outputs), ignore)
-    by_label = {label: mask == label for label in present if label not in ignored}
-    return Regions(by_label, _none_of(mask, ignored), multilabel)
+    regions = {value: Mask(size, runs[run_values == value]) for value in present}
+    unlabelled = Mask.union((regions.pop(value) for value in present if value in ignored), size)
+    return regions, Mask.full(size) - unlabelled
 
 
-def _from_binary(mask: Tensor, ignore: Collection[int] | None, has_ones: bool) -> Regions:
+def _from_binary(
+    mask: Tensor, ignore: Collection[int] | None, has_ones: bool
+) -> tuple[dict[int, Mask], Mask]:
     outside = _values_outside_unit(mask)
     if ignore is None and not has_ones and any(value > 1 for value in outside):
         raise SetupError(
@@ -95,13 +96,13 @@ def _from_binary(mask: Tensor, ignore: Collection[int] | None, has_ones: bool) -
             "ignore_index=."
         )
     valid = _none_of(mask, _ignored(outside, range(2), ignore))
-    region = valid & (mask > 0.5)
-    return Regions({1: region} if region.any() else {}, valid, independent=True)
+    region, kept = encode_masks(torch.stack([valid & (mask > 0.5), valid]))
+    return {1: region}, kept
 
 
 def _from_channels(
     mask: Tensor, num_outputs: int, ignore: Collection[int] | None, multilabel: bool | None
-) -> Regions:
+) -> tuple[dict[int, Mask], Mask]:
     if len(mask) != num_outputs:
         raise SetupError(
             f"A mask has {len(mask)} channels, but the model has {num_outputs} outputs. Give one "
@@ -124,13 +125,13 @@ def _from_channels(
             "classes exclude each other and empty pixels are unlabelled, pass multilabel=False."
         )
     if multilabel:
-        regions = [channel > 0.5 for channel in weights]
+        planes = weights > 0.5
     else:
         strongest, labels = weights.max(0)
         valid &= (strongest > 0) & _none_of(labels, ignore or ())
-        regions = [labels == label for label in range(num_outputs)]
-    kept = {i: region & valid for i, region in enumerate(regions) if i not in (ignore or ())}
-    return Regions(not_empty(kept), valid, bool(multilabel))
+        planes = labels == torch.arange(num_outputs, device=mask.device)[:, None, None]
+    *regions, kept = encode_masks(torch.cat([planes & valid, valid[None]]))
+    return {k: region for k, region in enumerate(regions) if k not in (ignore or ())}, kept
 
 
 def _values_outside_unit(mask: Tensor) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ..errors import SetupError
 
@@ -24,7 +24,7 @@ def read_class_names(given: Iterable[str] | Mapping[int, str] | None) -> dict[in
 
 
 class ClassNames:
-    """A distinct, non-empty name for each label. With no names given, the label is the name."""
+    """A distinct, non-empty name for each label. A class with none goes by its label."""
 
     def __init__(self, given: Mapping[int, str] | None) -> None:
         self._names = None if given is None else dict(given)
@@ -32,7 +32,9 @@ class ClassNames:
             self._names |= {label: f"{self._names[label]} ({label})".strip() for label in unclear}
 
     def __getitem__(self, label: int) -> str:
-        return str(label) if self._names is None else self._names[label]
+        if self._names is None:
+            return str(label)
+        return self._names.get(label, f"class {label}")
 
     def beyond(self, labels: Collection[int]) -> list[str]:
         """The given names of the other classes."""
@@ -45,6 +47,10 @@ class ClassNames:
                 "Give a name for every index from 0, the background included, or a dict from "
                 "index to name."
             )
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def _unclear(names: Mapping[int, str]) -> list[int]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -12,18 +12,14 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from ..errors import SetupError
-from .base import Match, Prediction, Sample, Target, Task
-from .batches import describe, unpack_images
-from .masks import Regions, channels_first, not_empty, read_mask
+from ..isolation import full_precision
+from .base import Match, Prediction, Task
+from .batch import Annotation, Batch
+from .forms import describe, read_images
+from .masks import read_mask
+from .rle import Size, decode_masks
 
 _AGREEMENT = 0.4
-
-
-@dataclass(frozen=True)
-class MaskedSample(Sample):
-    mask: Tensor
-    roi: Tensor | None
-    has_ones: bool
 
 
 class Segmentation(Task):
@@ -65,92 +61,112 @@ class Segmentation(Task):
         self.multilabel, self.weights, self.roi = multilabel, weights, roi
         self._seen_ones = False
 
-    def samples(self, images: Any, targets: Any) -> list[Sample]:
-        unpacked = unpack_images(images)
+    def parse(self, images: Any, targets: Any) -> Batch:
+        batch = read_images(images)
         if (
             not isinstance(targets, Tensor | list | tuple)
-            or len(targets) != len(unpacked)
+            or len(targets) != len(batch)
             or not all(isinstance(mask, Tensor) for mask in targets)
         ):
             raise SetupError(
-                f"Expected one mask for each of the {len(unpacked)} images, but the targets are "
+                f"Expected one mask for each of the {len(batch)} images, but the targets are "
                 f"{describe(targets)}. Pick the masks with task=cw.Segmentation(batch=...)."
             )
         # Once a 1 was seen, a binary mask's other values are known not to mark the object.
-        has_ones = self._seen_ones = self._seen_ones or any((mask == 1).any() for mask in targets)
-        samples: list[Sample] = []
-        for position, (image, listed, pixel_mask) in enumerate(unpacked):
-            size = image.shape[-2], image.shape[-1]
-            mask = channels_first(targets[position].as_subclass(Tensor), size).to(image.device)
-            roi = self._roi_of(position, len(unpacked), image)
-            samples.append(MaskedSample(image, listed, pixel_mask, mask, roi, has_ones))
-        return samples
+        self._seen_ones = self._seen_ones or any((mask == 1).any() for mask in targets)
+        blanks = [
+            replace(blank, roi=self._roi_of(position, len(batch), blank.size))
+            for position, blank in enumerate(batch.annotations)
+        ]
+        return replace(batch, annotations=blanks, targets=list(targets))
 
-    def read(self, output: Any, model: nn.Module, sample: Sample) -> Prediction:
+    def read_target(self, target: Any, blank: Annotation, num_classes: int | None) -> Annotation:
+        assert num_classes is not None
+        return read_mask(
+            target, blank, num_classes, self.ignore_index, self.multilabel, self._seen_ones
+        )
+
+    def decode(self, output: Any, model: nn.Module, annotation: Annotation) -> Prediction:
         logits = _find_logits(output)
-        if logits.shape[2:] != sample.size:
-            _check_stride(logits, sample.size)
-            logits = interpolate(logits, sample.size, mode="bilinear", align_corners=False)
+        if logits.shape[2:] != annotation.size:
+            _check_stride(logits, annotation.size)
+            logits = interpolate(logits, annotation.size, mode="bilinear", align_corners=False)
         return Prediction(logits[0], logits.shape[1])
 
-    def labelled(self, sample: Sample, num_classes: int | None) -> dict[int, int]:
-        return {label: label for label in self._regions(sample, num_classes).by_label}
-
-    def match(self, prediction: Prediction, sample: Sample, probabilities: bool) -> list[Match]:
-        assert isinstance(sample, MaskedSample)
-        targets = list(self.targets(sample, prediction.num_classes).values())
-        if not targets or not prediction.is_finite:
+    def match(
+        self, prediction: Prediction, annotation: Annotation, probabilities: bool
+    ) -> list[Match]:
+        if not annotation.labels or not prediction.is_finite:
             return []
-        starts, means = [], []
-        for target in targets:
-            confidence = _confidence(prediction, target, probabilities)
-            predicted = _predicted(prediction, target, probabilities)
+        device = prediction.scores.device
+        valid, starts, means = annotation.valid.to_tensor(device), [], []
+        roi = None if annotation.roi is None else annotation.roi.to(device)
+        for label in annotation.labels:
+            confidence = _confidence(prediction, label, annotation.multilabel, probabilities)
+            predicted = _predicted(prediction, label, annotation.multilabel, probabilities)
             weights = confidence if self.weights == "confidence" else 1.0
-            starts.append(segmentation_start(predicted & target.valid, weights, sample.roi))
+            starts.append(segmentation_start(predicted & valid, weights, roi))
             means.append(confidence.where(starts[-1] > 0, torch.nan).nanmean())
         return [
-            _match(prediction, target, score, start)
-            for target, score, start in zip(
-                targets, torch.stack(means).tolist(), starts, strict=True
-            )
+            _match(prediction, annotation, slot, score, starts[slot])
+            for slot, score in enumerate(torch.stack(means).tolist())
             if not math.isnan(score)
         ]
 
-    def targets(self, sample: Sample, num_classes: int | None) -> dict[int, Target]:
-        regions = self._regions(sample, num_classes)
-        return {
-            label: Target(label, label, region, regions.valid, None, regions.independent)
-            for label, region in regions.by_label.items()
-        }
+    def find(
+        self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
+    ) -> Match | None:
+        [score] = self.score(prediction, annotation, [slot], probabilities).tolist()
+        start = annotation.region(slot).to_tensor(prediction.scores.device)
+        return _match(prediction, annotation, slot, score, start.to(prediction.scores))
 
-    def find(self, prediction: Prediction, target: Target, probabilities: bool) -> Match | None:
-        [score] = self.scores_at(prediction, [target], probabilities).tolist()
-        return _match(prediction, target, score, target.region.to(prediction.scores))
-
-    def scores_at(
-        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    def score(
+        self,
+        prediction: Prediction,
+        annotation: Annotation,
+        slots: Sequence[int],
+        probabilities: bool,
     ) -> Tensor:
+        """The mean probability over the object's pixels."""
+        # With many classes the softmax is costly, so it is taken only around these objects.
+        regions = [annotation.region(slot) for slot in slots]
+        lefts, tops, rights, bottoms = zip(*(region.bbox for region in regions), strict=True)
+        left, top, right, bottom = min(lefts), min(tops), max(rights), max(bottoms)
+        window = replace(prediction, scores=prediction.scores[:, top:bottom, left:right])
+        moved = [region.shift(-top, -left, (bottom - top, right - left)) for region in regions]
         means = []
-        for target in targets:
-            confidence = _confidence(prediction, target, probabilities)
-            means.append((confidence * target.region).sum() / target.region.count_nonzero())
-        return torch.stack(means)
+        for slot, region, mask in zip(
+            slots, regions, decode_masks(moved, window.scores.device), strict=True
+        ):
+            label = annotation.labels[slot]
+            confidence = _confidence(window, label, annotation.multilabel, probabilities)
+            means.append(confidence.where(mask, 0).sum() / region.area)
+        return torch.stack(means).float()
 
-    def recognises(
-        self, prediction: Prediction, targets: Sequence[Target], probabilities: bool
+    def is_detected(
+        self,
+        prediction: Prediction,
+        annotation: Annotation,
+        slots: Sequence[int],
+        probabilities: bool,
     ) -> Tensor:
+        masks = [annotation.valid, *map(annotation.region, slots)]
+        valid, *regions = decode_masks(masks, prediction.scores.device)
         counts = []
-        for target in targets:
-            predicted = _predicted(prediction, target, probabilities)
-            masks = (predicted, target.region, predicted ^ target.region, target.valid)
-            counts.append(torch.stack([(mask & target.valid).count_nonzero() for mask in masks]))
-        table = torch.stack(counts).T
-        said, true, wrong = table[:3] / table[3].clamp(min=1)
+        for slot, region in zip(slots, regions, strict=True):
+            label = annotation.labels[slot]
+            predicted = _predicted(prediction, label, annotation.multilabel, probabilities) & valid
+            counts.append(
+                torch.stack([predicted, region, predicted ^ region]).count_nonzero((1, 2))
+            )
+        said, true, wrong = torch.stack(counts).T / max(1, annotation.valid.area)
         # Cohen's kappa: the Dice score for a small object, and 0 for a model that says one thing.
         agrees = 1 - wrong / (said + true - 2 * said * true) >= _AGREEMENT
         return torch.where((true == 0) | (true == 1), true * said >= 0.5, agrees)
 
-    def claims(self, prediction: Prediction, label: int | None, probabilities: bool) -> Tensor:
+    def predicted_mask(
+        self, prediction: Prediction, label: int | None, probabilities: bool
+    ) -> Tensor:
         scores = prediction.scores
         channels = torch.arange(len(scores), device=scores.device)[:, None, None]
         if len(scores) == 1 or self.multilabel:
@@ -165,11 +181,8 @@ class Segmentation(Task):
         self, original: Prediction, label: int | None, probabilities: bool
     ) -> Callable[[Prediction], Tensor]:
         """The mean logit over the pixels that were predicted."""
-        said = self.claims(original, label, probabilities).nonzero(as_tuple=True)
+        said = self.predicted_mask(original, label, probabilities).nonzero(as_tuple=True)
         return lambda changed: changed.scores[said].sum() / max(1, len(said[0]))
-
-    def map_labels(self, targets: Collection[Target]) -> list[int | None]:
-        return [target.label for target in targets]
 
     def names(self, given: dict[int, str], num_classes: int | None) -> dict[int, str]:
         if num_classes == 1 and len(given) in (1, 2):
@@ -184,49 +197,44 @@ class Segmentation(Task):
             )
         return given
 
-    def _regions(self, sample: Sample, num_classes: int | None) -> Regions:
-        assert isinstance(sample, MaskedSample) and num_classes is not None
-        regions = read_mask(
-            sample.mask, num_classes, self.ignore_index, self.multilabel, sample.has_ones
-        )
-        if sample.pixel_mask is None:
-            return regions
-        inside = {label: mask & sample.pixel_mask for label, mask in regions.by_label.items()}
-        return Regions(not_empty(inside), regions.valid & sample.pixel_mask, regions.independent)
-
-    def _roi_of(self, position: int, count: int, image: Tensor) -> Tensor | None:
+    def _roi_of(self, position: int, count: int, size: Size) -> Tensor | None:
         if self.roi is None:
             return None
-        size = tuple(image.shape[1:])
         if self.roi.shape not in (size, (count, *size), (count, 1, *size)):
             raise SetupError(
                 f"roi is {describe(self.roi)}, but the images need {size} or {(count, *size)}."
             )
-        return (self.roi if self.roi.ndim == 2 else self.roi[position]).view(size).to(image.device)
+        own = self.roi if self.roi.ndim == 2 else self.roi[position]
+        return own.detach().reshape(size).to("cpu", copy=True)
 
 
-def _channel(prediction: Prediction, target: Target) -> int:
-    return target.label if len(prediction.scores) > 1 else 0
+def _channel(prediction: Prediction, label: int) -> int:
+    return label if len(prediction.scores) > 1 else 0
 
 
-def _confidence(prediction: Prediction, target: Target, probabilities: bool) -> Tensor:
-    """The probability of the target's class at each pixel."""
-    own = prediction.scores[_channel(prediction, target)]
+def _confidence(
+    prediction: Prediction, label: int, multilabel: bool, probabilities: bool
+) -> Tensor:
+    """The probability of the class at each pixel, in at least float32."""
+    own = full_precision(prediction.scores[_channel(prediction, label)])
     if probabilities:
         return own
-    return own.sigmoid() if target.independent else (own - prediction.log_total).exp()
+    return own.sigmoid() if multilabel else (own - prediction.log_total).exp()
 
 
-def _predicted(prediction: Prediction, target: Target, probabilities: bool) -> Tensor:
-    channel = _channel(prediction, target)
-    if target.independent:
+def _predicted(prediction: Prediction, label: int, multilabel: bool, probabilities: bool) -> Tensor:
+    channel = _channel(prediction, label)
+    if multilabel:
         return prediction.scores[channel] > (0.5 if probabilities else 0.0)
     return prediction.winners == channel
 
 
-def _match(prediction: Prediction, target: Target, score: float, start: Tensor) -> Match:
-    channel = _channel(prediction, target)
-    return Match(target.slot, target.label, score, channel, start, target.region, target.valid)
+def _match(
+    prediction: Prediction, annotation: Annotation, slot: int, score: float, start: Tensor
+) -> Match:
+    label = annotation.labels[slot]
+    channel = _channel(prediction, label)
+    return Match(slot, label, score, channel, start, annotation.region(slot), annotation.valid)
 
 
 def segmentation_start(predicted: Tensor, weights: Tensor | float, roi: Tensor | None) -> Tensor:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..isolation import HALF_PRECISION
 from .tape import (
     IMAGE,
     LAYER,
@@ -33,8 +34,6 @@ from .tape import (
 )
 from .thrift import Thrift
 from .windows import Window
-
-HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 # These read only the size and type of their argument.
 _SHAPE_ONLY = frozenset(

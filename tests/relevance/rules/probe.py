@@ -5,9 +5,10 @@ from torch import nn
 
 import conceptwatch as cw
 from conceptwatch.isolation import isolated
-from conceptwatch.relevance.forward import Subject
+from conceptwatch.model import FrozenModel
 from conceptwatch.relevance.graph import Graph
 from conceptwatch.relevance.recipe import Recipe
+from conceptwatch.relevance.recording import record_function
 from tests.networks import Lambda
 
 
@@ -21,8 +22,9 @@ class Probe:
         front = [nn.Identity(), nn.Identity()] if first else [entry, nn.LeakyReLU(1.0)]
         model = nn.Sequential(*front, operation).double()
         recipe = Recipe(rule if isinstance(rule, cw.Rule) else cw.Rule(rule))
+        frozen = FrozenModel(model, cw.Segmentation(), x.device)
         with isolated(x.device):
-            recording = Subject(model).record(x[0], lambda image: model(image[None]), ["1"])
+            recording = record_function(frozen, x[0], lambda image: model(image[None]), ["1"])
             self.output = recording.output
             scores = recording.recorder.node_of(self.output)
             self.graph = Graph(scores, recording.recorder.image, recipe)

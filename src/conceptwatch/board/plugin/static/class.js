@@ -92,7 +92,7 @@ export async function classView(source, { label }) {
     html("p", { class: "sentence" }, verdict.message),
     swaps && evidence(swaps, verdict),
     concepts ? scatter(concepts, carriers, cards) : hint("No concepts were measured for this class."),
-    concepts && !atlas && hint("Classes take turns at being drawn, and this one has not had its turn."),
+    concepts && !atlas && hint("A few classes are drawn at each measurement, and this one has not been yet."),
     atlas && html(
       "section",
       {},

@@ -12,7 +12,7 @@ export class Source {
     Object.assign(this, { run, moments, place, moment: moments[place] });
   }
 
-  /** With `earlier`, the latest such part up to now: classes take turns. */
+  /** With `earlier`, the latest such part up to now: not every measurement draws every class. */
   async part(monitor, name, earlier = false) {
     const { run } = this;
     const part = await get("part", { run, monitor, name, earlier, moment: this.moment.id });

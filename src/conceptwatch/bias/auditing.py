@@ -1,0 +1,135 @@
+"""``audit``: the bias test for a model and a data loader, without Lightning."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..concepts.summary import ClassConcepts
+from ..distributed import Ranks, terminal_progress
+from ..errors import SetupError
+from ..isolation import isolated, private_random_state
+from ..model import FrozenModel, check_module
+from ..network import find_network, own_layers
+from ..relevance.explainer import EstimatorName
+from ..relevance.recipe import Rule, RuleName
+from ..sampling.collector import MEMORY_GB, Collector, check_memory
+from ..tasks import Task
+from ..tasks.infer import check_task
+from ..tasks.names import read_class_names
+from .decision import Criteria, release_check
+from .measurement import BiasMeasurement, BiasSettings
+from .report import write_report
+from .verdict import Verdict, alerts_among
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    """The result of ``audit``.
+
+    Attributes:
+        verdicts: each labelled class's ``Verdict``.
+        classes: one ``ClassConcepts`` for each class that was explained.
+        notes: what was left out or could not be measured, and why.
+    """
+
+    verdicts: list[Verdict]
+    classes: list[ClassConcepts] = field(repr=False)
+    notes: list[str]
+    _criteria: Criteria = field(repr=False)
+
+    @property
+    def alerts(self) -> list[Verdict]:
+        """The verdicts that are alerts, the largest reliance first."""
+        return alerts_among(self.verdicts)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the monitor's JSON report to ``path``."""
+        if not os.fspath(path).lower().endswith(".json"):
+            raise SetupError(f"A report is JSON, so its name must end in .json, unlike {path!r}.")
+        run = {"stage": "audit", "epoch": None, "step": None}
+        write_report(os.fspath(path), run, self._criteria, self.verdicts)
+
+
+def audit(
+    model: nn.Module,
+    loader: Iterable[Any],
+    class_names: Sequence[str] | Mapping[int, str] | None = None,
+    *,
+    task: Task | None = None,
+    layers: str | Sequence[str] | None = None,
+    rule: RuleName | Rule | None = None,
+    composite: Any = None,
+    estimator: EstimatorName = "heatmap",
+    objects_per_class: int | None = None,
+    top_concepts: int = 4,
+    concepts: bool = True,
+    threshold: float = 0.1,
+    tolerance: float = 0.25,
+    max_swaps: int | None = None,
+    seed: int = 0,
+    memory_gb: float = MEMORY_GB,
+    on_alert: Callable[[Verdict], object] | None = None,
+    fail_on_alert: bool = False,
+) -> AuditResult:
+    """Test every class for context bias, as ``ContextBiasMonitor`` does in ``trainer.validate``.
+
+    The images are moved to the model's device. The model runs in evaluation mode, under the
+    caller's autocast if there is one, and is left as it was. All other arguments are the monitor's.
+
+    Args:
+        model: a segmentation or detection model, or a ``LightningModule`` that holds one.
+        loader: gives batches of images and targets. It is read once.
+
+    Example:
+        >>> masks = torch.zeros(60, 8, 8, dtype=torch.long)
+        >>> masks[::2, 2:5, 2:5] = 1
+        >>> images = torch.stack([masks == 0, masks == 1], 1) + 0.1 * torch.rand(60, 2, 8, 8)
+        >>> result = audit(nn.Identity(), [(images, masks)], ["sky", "kite"], concepts=False)
+        >>> result.verdicts[1].status, result.alerts
+        ('clean', [])
+    """
+    check_module(model)
+    check_task(task)
+    check_memory(memory_gb)
+    settings = BiasSettings.of(
+        *(rule, composite, estimator, objects_per_class, top_concepts, concepts, True),
+        *(threshold, tolerance, max_swaps, seed),
+    )
+    assert settings.criteria is not None
+    network = find_network(model, None)
+    layers = own_layers(model, network, layers)
+    device = next(chain(model.parameters(), model.buffers(), [torch.zeros(0)])).device
+    frozen = None
+    with (
+        private_random_state(device),
+        closing(Collector(task, read_class_names(class_names))) as collector,
+    ):
+        collector.request(audit, settings.sampled_per_class, memory_gb)
+        for number, batch in enumerate(loader):
+            if frozen is None and (one := collector.check(network, batch, device)):
+                assert collector.task is not None
+                frozen = FrozenModel(network, collector.task, device)
+                layers, _ = settings.check(frozen, one, layers)
+            collector.add(batch, f"batch {number}", device)
+        sample = collector.sample(device, Ranks(progress=terminal_progress))
+        assert frozen is not None
+        with isolated(device, exact=False):
+            measured = BiasMeasurement(frozen, sample, collector.names, settings, layers)
+        notes = collector.notes() + measured.notes
+    result = AuditResult(
+        measured.verdicts, measured.classes(top_concepts), notes, settings.criteria
+    )
+    for alert in result.alerts:
+        if on_alert is not None:
+            on_alert(alert)
+    if fail_on_alert:
+        release_check(result.verdicts)
+    return result

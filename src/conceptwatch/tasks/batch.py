@@ -1,0 +1,139 @@
+"""Images and their labels, in the one form that the rest of the package uses."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..functional.regions import pixel_bounds
+from .rle import Mask, Size
+
+
+@dataclass(frozen=True, eq=False)
+class Annotation:
+    """One image's labelled objects, on the host. An object's place in ``labels`` is its slot.
+
+    Attributes:
+        inside: the pixels that are not padding.
+        valid: those of them that are not ignored.
+        frame: the height and width that normalised boxes refer to.
+        has_pixel_mask: whether the batch marked the padding, which the model is then told too.
+        labels: each object's class.
+        boxes: objects × 4, xyxy in pixels.
+        outlines: each object's mask, or None where it has only a box.
+        multilabel: whether each class is a yes or no of its own.
+        roi: the weights of ``Segmentation(roi=...)``.
+    """
+
+    inside: Mask
+    valid: Mask
+    frame: Size
+    has_pixel_mask: bool = False
+    labels: tuple[int, ...] = ()
+    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4), np.float32))
+    outlines: tuple[Mask | None, ...] = ()
+    multilabel: bool = False
+    roi: Tensor | None = None
+
+    @property
+    def size(self) -> Size:
+        return self.inside.size
+
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        return pixel_bounds(torch.from_numpy(self.boxes), self.size).numpy()
+
+    @cached_property
+    def areas(self) -> np.ndarray:
+        """Each object's pixels."""
+        in_boxes = (self._bounds[:, 2:] - self._bounds[:, :2]).prod(1)
+        pairs = zip(self.outlines, in_boxes, strict=True)
+        return np.array([area if outline is None else outline.area for outline, area in pairs], int)
+
+    def region(self, slot: int) -> Mask:
+        """The object's outline, or else its box."""
+        outline = self.outlines[slot]
+        if outline is not None:
+            return outline
+        return Mask.from_bounds(self._bounds[slot].tolist(), self.size) & self.inside
+
+    def region_of(self, labels: Collection[int]) -> Mask:
+        """All objects of these classes."""
+        slots = (slot for slot, label in enumerate(self.labels) if label in labels)
+        return Mask.union(map(self.region, slots), self.size)
+
+    def with_moved_object(self, slot: int, down: int, right: int) -> Annotation:
+        """The labels of an image that shows this object alone, at another place."""
+        return replace(
+            self,
+            valid=self.inside,
+            labels=(self.labels[slot],),
+            boxes=self.boxes[slot : slot + 1] + np.array([right, down] * 2, np.float32),
+            outlines=(self.region(slot).shift(down, right),),
+        )
+
+    def resized_to(self, other: Annotation) -> Annotation:
+        """The unpadded part stretched over that of ``other``."""
+        source, goal = self.inside.bbox, other.inside.bbox
+        if (self.size, source) == (other.size, goal):
+            return self
+        scale = np.subtract(goal[2:], goal[:2]) / np.subtract(source[2:], source[:2])
+        corners = (self.boxes.reshape(-1, 2) - source[:2]) * scale + goal[:2]
+        return replace(
+            other,
+            valid=self.valid.resize(source, goal, other.size),
+            labels=self.labels,
+            boxes=corners.reshape(-1, 4).astype(np.float32),
+            outlines=tuple(
+                each and each.resize(source, goal, other.size) for each in self.outlines
+            ),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Images with their annotations. Indexing and iterating give smaller batches.
+
+    Attributes:
+        images: N × channels × height × width, or a list of images whose sizes may differ.
+        annotations: one for each image.
+        as_list: whether the model takes a list of images.
+        targets: each image's labels as the user gave them, until ``Task.annotate`` has read them.
+    """
+
+    images: Tensor | Sequence[Tensor]
+    annotations: Sequence[Annotation]
+    as_list: bool = False
+    targets: Sequence[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.annotations)
+
+    def __getitem__(self, places: int | slice) -> Batch:
+        part = slice(places, places + 1) if isinstance(places, int) else places
+        targets = None if self.targets is None else self.targets[part]
+        return Batch(self.images[part], self.annotations[part], self.as_list, targets)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self[place] for place in range(len(self)))
+
+    @property
+    def device(self) -> torch.device:
+        return self.images[0].device
+
+    def stacked(self) -> Tensor:
+        """Images of one size as a new tensor, which a model may then change in place."""
+        if isinstance(self.images, Tensor):
+            return self.images.clone()
+        return torch.stack(list(self.images))
+
+    def with_images(self, images: Tensor) -> Batch:
+        """Variants of a batch's only image, which all have its labels."""
+        [annotation] = self.annotations
+        return Batch(images, [annotation] * len(images), self.as_list)
