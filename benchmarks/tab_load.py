@@ -94,9 +94,8 @@ def main() -> None:
         summaries = write.call_args.args[0]
         size = sum(file.stat().st_size for file in real.rglob("events.*"))
         tags = len(summaries.scalars) + len(summaries.texts) + len(summaries.pictures) + 1
-        print(
-            f"{machine()}\none epoch: {size / 1e6:.2f} MB, {tags} tags, {len(summaries.scalars)} scalars"
-        )
+        print(machine())
+        print(f"one epoch: {size / 1e6:.2f} MB, {tags} tags, {len(summaries.scalars)} scalars")
         # That epoch's summaries stand for each of the hundred.
         with SummaryWriter(repeated) as writer:
             for epoch in range(EPOCHS):

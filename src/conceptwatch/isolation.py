@@ -30,6 +30,7 @@ def isolated(device: torch.device, exact: bool = True) -> Iterator[None]:
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
         private_random_state(device),
+        nullcontext() if device.type == "cpu" else _one_host_thread(),
         _without_tf32() if exact else nullcontext(),
     ):
         yield
@@ -42,6 +43,17 @@ def private_random_state(device: torch.device) -> Iterator[None]:
     with ExitStack() as restore, torch.random.fork_rng(devices, device_type=device.type):
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
+        yield
+
+
+@contextmanager
+def _one_host_thread() -> Iterator[None]:
+    """Beside a GPU the host's tensors are small, and several threads only wait for each other."""
+    threads = torch.get_num_threads()
+    with ExitStack() as restore:
+        if threads > 1:
+            restore.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(1)
         yield
 
 

@@ -210,7 +210,9 @@ def test_a_run_that_ends_on_a_measured_validation_is_not_measured_again(clock):
 
 @pytest.mark.skipif(os.name == "nt", reason="needs signals")
 @pytest.mark.parametrize("kind", [cw.ContextBiasMonitor, cw.FaithfulnessMonitor, cw.CAMMonitor])
-def test_sigterm_ends_a_measurement_at_the_next_pass(kind):
+@pytest.mark.parametrize("stage", ["fit", "validate"])
+@pytest.mark.filterwarnings("ignore:.*SIGTERM")
+def test_sigterm_ends_a_measurement_at_the_next_pass_and_then_the_run(kind, stage):
     class Signals(lightning.Callback):
         def on_validation_batch_end(self, trainer, module, *_):
             if not trainer.sanity_checking:
@@ -221,8 +223,8 @@ def test_sigterm_ends_a_measurement_at_the_next_pass(kind):
             os.kill(os.getpid(), signal.SIGTERM)
 
     passes, trainer = [], trainer_with(kind(), Signals(), max_epochs=3)
-    with pytest.warns(RuntimeWarning, match="SIGTERM"), pytest.raises(SystemExit):
-        trainer.fit(Module(), loader(), loader(batch_size=8))
+    with pytest.raises(SystemExit):
+        getattr(trainer, stage)(Module(), *[loader(batch_size=8)] * (1 + (stage == "fit")))
     assert len(passes) == 1 and trainer.current_epoch <= 1
 
 

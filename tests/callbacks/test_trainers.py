@@ -85,6 +85,22 @@ def test_a_gpu_gives_the_cpus_figures():
     assert_same_figures(logged(trainer, FIGURES), logged(plain, FIGURES))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed", "bf16-true"])
+@pytest.mark.parametrize("kind", [worlds.Segmenter, worlds.Detector])
+def test_alerts_on_a_gpu_with_deterministic_algorithms(kind, precision):
+    pairs, monitors = worlds.scenes(), all_monitors(layers="concepts")
+    data = worlds.batches(pairs if kind is worlds.Segmenter else worlds.boxed(pairs))
+    options = {"accelerator": "cuda", "devices": 1, "precision": precision, "deterministic": True}
+    try:
+        trainer = trainer_with(*monitors, max_steps=2, **options)
+        trainer.fit(worlds.Watched(kind(), [0.7]), data, data)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert monitors[0].alerts[0].reliance == pytest.approx(0.7, abs=0.02) and monitors[0].classes
+    assert {name.split("/")[0] + "/" for name in logged(trainer, FIGURES)} == set(FIGURES)
+
+
 @pytest.mark.parametrize(
     "options",
     [

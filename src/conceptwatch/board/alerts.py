@@ -73,7 +73,7 @@ def evidence_rows(alert: Verdict, shown: Sequence[Evidence], colours: Colours) -
     rows: list[Row] = []
     for evidence in shown:
         pairs = zip(evidence.images, evidence.regions, strict=True)
-        scenes = [Scene(colours(image), region.to_tensor()) for image, region in pairs]
+        scenes = [Scene(colours(image), region.to_tensor(image.device)) for image, region in pairs]
         tiles = [
             (scene.photo(), f"{caption}: {score:.2f}")
             for scene, score, caption in zip(scenes, evidence.scores, captions, strict=True)

@@ -22,7 +22,7 @@ _IMAGES_READ = 16
 
 def three_channels(image: Tensor) -> Tensor:
     """The first three, or the first as grey."""
-    planes = image.detach().float().nan_to_num(0, 0, 0).cpu()
+    planes = image.detach().float().nan_to_num(0, 0, 0)
     return planes[:3] if len(planes) >= 3 else planes[:1].expand(3, -1, -1)
 
 
@@ -37,7 +37,7 @@ class Colours:
     def of(cls, images: Iterable[Tensor]) -> Colours:
         """A usual scale if the pixels fit it, and else each channel's own range."""
         thinned = (each.flatten(1)[:, :: 1 + each[0].numel() // 10_000, None] for each in images)
-        pixels = torch.cat([three_channels(each)[..., 0] for each in thinned], 1)
+        pixels = torch.cat([three_channels(each)[..., 0] for each in thinned], 1).cpu()
         low, high = pixels.quantile(torch.tensor([0.001, 0.999]), 1)
         for mean, deviation in map(torch.tensor, _USUAL):
             darkest, lightest = (low * deviation + mean).min(), (high * deviation + mean).max()
@@ -52,7 +52,6 @@ class Colours:
         return sample.ranks.gather(lambda: cls.of(sample.load([k]).images[0] for k in keys))[0]
 
     def __call__(self, image: Tensor) -> Tensor:
-        """3 × height × width in [0, 1]."""
-        return (
-            three_channels(image) * self.scale[:, None, None] + self.offset[:, None, None]
-        ).clamp(0, 1)
+        """3 × height × width in [0, 1], on the image's device."""
+        offset, scale = (each.to(image.device)[:, None, None] for each in (self.offset, self.scale))
+        return offset.addcmul(three_channels(image), scale).clamp_(0, 1)

@@ -24,7 +24,7 @@ CHARTED_CONCEPTS = 16
 def draw_object(
     colours: Colours, image: Tensor, region: Mask, heatmap: Tensor | None
 ) -> Image.Image:
-    scene = Scene(colours(image), region.to_tensor())
+    scene = Scene(colours(image), region.to_tensor(image.device))
     return scene.photo() if heatmap is None else scene.heatmap(heatmap)
 
 

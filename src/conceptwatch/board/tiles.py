@@ -30,14 +30,17 @@ class Row:
 
 
 class Scene:
-    """An image (3 × height × width in [0, 1]) and an object's region (height × width) on it."""
+    """An image (3 × height × width in [0, 1]) and an object's region (height × width) on it.
+
+    Both are made small on the image's device.
+    """
 
     def __init__(self, image: Tensor, region: Tensor) -> None:
         scale = self._scale = TILE_SIDE / max(region.shape)
         self._size = [max(1, round(length * scale)) for length in region.shape]
         self._photo = _to_pil(self._resized(image))
         # The maximum keeps thin objects, which an average would lose.
-        inside = _to_pil(adaptive_max_pool2d(region[None].float().cpu(), self._size)[0])
+        inside = _to_pil(adaptive_max_pool2d(region[None].to(image), self._size)[0])
         grown = inside.filter(ImageFilter.MaxFilter(3))
         self._outline = Image.fromarray(np.asarray(grown) - np.asarray(inside))
 
@@ -63,7 +66,7 @@ class Scene:
         return self._outlined(Image.composite(colours, backdrop, opacity))
 
     def _resized(self, planes: Tensor) -> Tensor:
-        return interpolate(planes[None].cpu(), self._size, mode="bilinear", antialias=True)[0]
+        return interpolate(planes[None], self._size, mode="bilinear", antialias=True)[0].cpu()
 
     def _outlined(self, picture: Image.Image) -> Image.Image:
         picture.paste(_OUTLINE, mask=self._outline)
@@ -74,9 +77,7 @@ def crop(image: Tensor, relevance: Tensor) -> Image.Image:
     """The square around a heatmap's strongest part, faded where the heatmap is weak."""
     (height, width), side = relevance.shape, min(relevance.shape)
     cells = round(48 * height / side), round(48 * width / side)
-    heat = adaptive_avg_pool2d(
-        relevance[None].float().nan_to_num(0, 0, 0).clamp(min=0).cpu(), cells
-    )
+    heat = adaptive_avg_pool2d(relevance[None].float().nan_to_num(0, 0, 0).clamp(min=0), cells)
     heat = avg_pool2d(avg_pool2d(heat, 3, 1, 1), 3, 1, 1)
     heat = interpolate(heat[None], (height, width), mode="bilinear")[0, 0]
     heat = heat / heat.max().clamp(min=torch.finfo(heat.dtype).tiny)
@@ -102,7 +103,7 @@ def square(pictures: Sequence[Image.Image], side: int) -> Image.Image:
 
 
 def _to_pil(planes: Tensor) -> Image.Image:
-    pixels = planes.clamp(0, 1).mul(255).round().byte()
+    pixels = planes.clamp(0, 1).mul(255).round().byte().cpu()
     return Image.fromarray((pixels.permute(1, 2, 0) if pixels.ndim == 3 else pixels).numpy())
 
 

@@ -28,6 +28,7 @@ from .scalars import TrainerScalars
 from .trainer import (
     Callback,
     check_sigterm,
+    exit_for_sigterm,
     is_final,
     ranks_of,
     refuse_sharding,
@@ -299,6 +300,8 @@ class Monitor(Callback, ABC):
                 self._measured_weights = weights_id(trainer)
             return summaries
         except Exception as error:
+            if isinstance(error, InterruptedError) or trainer.received_sigterm:
+                exit_for_sigterm(trainer)
             self._forget()
             self._failure = f"{type(error).__name__}: {error}"
             step = trainer.global_step

@@ -13,6 +13,7 @@ import pytorch_lightning
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ..board.record import Moment
 from ..distributed import Ranks
@@ -51,6 +52,12 @@ def check_sigterm(trainer: Trainer) -> None:
     """Lightning only notes the signal, and acts on it between its own steps."""
     if trainer.received_sigterm:
         raise InterruptedError("SIGTERM")
+
+
+def exit_for_sigterm(trainer: Trainer) -> None:
+    """Between training steps Lightning exits by itself. Anywhere else it would lose the signal."""
+    if trainer.state.fn != "fit" or _is_after_training(trainer):
+        raise SIGTERMException
 
 
 def moment_of(trainer: Trainer) -> Moment:

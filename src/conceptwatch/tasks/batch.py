@@ -61,7 +61,8 @@ class Annotation:
         outline = self.outlines[slot]
         if outline is not None:
             return outline
-        return Mask.from_bounds(self._bounds[slot].tolist(), self.size) & self.inside
+        box = Mask.from_bounds(self._bounds[slot].tolist(), self.size)
+        return box & self.inside if self.has_pixel_mask else box
 
     def region_of(self, labels: Collection[int]) -> Mask:
         """All objects of these classes."""

@@ -74,12 +74,13 @@ class Mask:
         """By a square that reaches this far on each side."""
         rows, starts, stops = self._by_row()
         runs = _from_rows(rows, starts - radius, stops + radius, self.size).runs
-        mask, reach = _covered([runs], 1, self.size), 0
+        stride, reach = self.size[1] + 1, 0
         while reach < radius:
-            step = min(reach + 1, radius - reach)
-            mask = Mask.union([mask, mask.shift(step, 0), mask.shift(-step, 0)], self.size)
+            # Copies that lie this far apart leave no gap, so the reach triples with each step.
+            step = min(2 * reach + 1, radius - reach)
+            runs = _covered([runs - step * stride, runs, runs + step * stride], 1, self.size).runs
             reach += step
-        return mask
+        return Mask(self.size, runs[(runs[:, 0] >= 0) & (runs[:, 0] < self.size[0] * stride)])
 
     def resize(self, source: Bounds, goal: Bounds, size: Size) -> Mask:
         """The part ``source`` stretched over ``goal``, by nearest-neighbour interpolation."""
@@ -126,11 +127,13 @@ def _from_rows(
 
 def _covered(parts: Sequence[np.ndarray], times: int, size: Size) -> Mask:
     """The pixels that lie in at least ``times`` of these runs."""
-    runs = np.concatenate([np.zeros((0, 2), np.int32), *parts])
+    edges = 2 * np.concatenate([np.zeros((0, 2), np.int32), *parts]).ravel()
     # The lowest bit marks a stop. Stops sort after starts, so runs that touch are joined.
-    edges = np.sort((2 * runs + (0, 1)).ravel())
-    is_inside = np.cumsum(1 - 2 * (edges & 1)) >= times
-    found = (edges[np.diff(is_inside, prepend=False)] >> 1).reshape(-1, 2)
+    edges[1::2] += 1
+    edges.sort()
+    is_stop = edges & 1
+    depth = (1 - 2 * is_stop).cumsum()
+    found = (edges[depth + is_stop == times] >> 1).reshape(-1, 2)
     return Mask(size, found[found[:, 1] > found[:, 0]].astype(np.int32))
 
 
