@@ -1,4 +1,4 @@
-# Every epoch, for about 5 % of the training's work. On short epochs the classes take turns.
+# For about 5 % of the training's time. On short epochs it skips validations.
 trainer:
   callbacks:
     - class_path: conceptwatch.ContextBiasMonitor

@@ -1,7 +1,12 @@
 """Nothing heavy is imported before it is needed."""
 
+import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import conceptwatch
 
 STEPS = """
 import sys
@@ -20,3 +25,15 @@ absent("crp", "tensorflow", "ultralytics")
 
 def test_each_name_imports_only_what_it_needs():
     subprocess.run([sys.executable, "-c", STEPS], check=True)
+
+
+def test_no_files_import_each_other():
+    root, imports = Path(conceptwatch.__file__).parent, {}
+    for file in root.rglob("*.py"):
+        relative = (
+            n for n in ast.walk(ast.parse(file.read_text("utf-8"))) if getattr(n, "level", 0)
+        )
+        stems = [file.parents[n.level - 1].joinpath(*(n.module or "").split(".")) for n in relative]
+        own = {stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py") for stem in stems}
+        imports[file] = own - {file}
+    assert len([*TopologicalSorter(imports).static_order()]) == len(imports) > 100
