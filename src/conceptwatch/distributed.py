@@ -12,8 +12,6 @@ import torch.distributed
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .errors import MeasurementError
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 #: (description, total) → a context that gives a function to advance the display by some steps.
@@ -46,11 +44,11 @@ class Ranks:
         except InterruptedError as error:
             outcome = error
         except Exception as error:
-            outcome = MeasurementError(f"rank {self.rank}: {type(error).__name__}: {error}")
+            outcome = RuntimeError(f"rank {self.rank}: {type(error).__name__}: {error}")
         outcomes: list[Any] = [None] * self.world_size
         torch.distributed.all_gather_object(outcomes, outcome)
         for each in outcomes:
-            if isinstance(each, MeasurementError | InterruptedError):
+            if isinstance(each, Exception):
                 raise each
         return outcomes
 

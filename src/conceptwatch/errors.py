@@ -13,10 +13,6 @@ class BiasCheckError(RuntimeError):
     """With ``fail_on_alert=True``: a class has an alert, or the test could not be run."""
 
 
-class MeasurementError(RuntimeError):
-    """One measurement could not be made. Under DDP it is raised on every rank."""
-
-
 def require_counts(**counts: object) -> None:
     """None passes, and stands for the default."""
     for name, count in counts.items():

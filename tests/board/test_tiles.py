@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from conceptwatch.board.colours import Colours, three_channels
+from conceptwatch.board.colours import colours_of, three_channels
 from conceptwatch.board.tiles import Scene, crop
 
 
@@ -38,7 +38,7 @@ def test_normalised_images_look_as_they_did(mean, deviation):
     photos = torch.rand(3, 3, 40, 40) * torch.tensor([1, 1, 0.3])[:, None, None, None]
     mean, deviation = (torch.tensor(each).reshape(-1, 1, 1) for each in (mean, deviation))
     images = (photos - mean) / deviation
-    restored = Colours.of(images)(images[2])
+    restored = colours_of(images)(images[2])
     torch.testing.assert_close(restored, photos[2], rtol=0, atol=0.01)
 
 

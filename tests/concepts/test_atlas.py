@@ -19,6 +19,5 @@ def test_the_references_are_the_objects_for_which_a_concept_is_most_relevant():
     concept = int(shares.mean(0).argmax())
     as_they_are = [lambda *given: given[-1]] * 2
     atlases = make_atlases(explainer, sample, classes, {1: [("deep", concept)]}, *as_they_are)
-    [entry] = atlases[1].entries
     expected = [result.heatmap(i, "deep", concept) for i in shares[:, concept].topk(4).indices]
-    assert_near(torch.stack(entry.references), torch.stack(expected), 1e-5)
+    assert_near(torch.stack(atlases[1].references["deep", concept]), torch.stack(expected), 1e-5)

@@ -9,8 +9,8 @@ from dataclasses import astuple
 from PIL import Image
 from torch import Tensor
 
-from ..concepts.atlas import Atlas, AtlasEntry
-from ..concepts.summary import ClassConcepts
+from ..concepts.atlas import Atlas
+from ..concepts.summary import ClassConcepts, ConceptId
 from ..tasks import Mask
 from .colours import Colours
 from .summaries import Summaries
@@ -59,8 +59,9 @@ def add_atlas(summaries: Summaries, found: ClassConcepts, atlas: Atlas) -> None:
     summaries.texts[name] = f"{heading}\n\n{markdown_table(concept_rows(found))}"
     summaries.pictures[name] = atlas_picture(found, atlas)
     entries = [
-        {"layer": e.layer, **vars(e.concept), "heatmap": e.heatmap, "references": e.references}
-        for e in atlas.entries
+        {"layer": key[0], **vars(concept)}
+        | {"heatmap": atlas.heatmaps[key], "references": atlas.references[key]}
+        for key, concept in atlas.concepts.items()
     ]
     summaries.parts[f"atlas/{found.label}"] = {
         "photo": atlas.photo,
@@ -74,17 +75,17 @@ def atlas_picture(found: ClassConcepts, atlas: Atlas) -> Image.Image:
     title = f"Share of relevance and context score: means over {found.objects} objects, and here"
     rows = [Row(title, [(atlas.photo, "labelled object"), (atlas.whole, "whole explanation")])]
     for layer in found.layers:
-        tiles = [_tile(entry) for entry in atlas.entries if entry.layer == layer.name]
+        tiles = [_tile(atlas, key) for key in atlas.concepts if key[0] == layer.name]
         summary = f"context {score(layer.context)}" if tiles else "no relevance reaches this layer"
         rows.append(Row(f"{layer.name}: {summary}", tiles))
     return sheet(rows)
 
 
-def _tile(entry: AtlasEntry) -> tuple[Image.Image, str]:
-    concept, (width, height) = entry.concept, entry.heatmap.size
-    references = square(entry.references, max(height, 128))
+def _tile(atlas: Atlas, key: ConceptId) -> tuple[Image.Image, str]:
+    concept, (width, height) = atlas.concepts[key], atlas.heatmaps[key].size
+    references = square(atlas.references[key], max(height, 128))
     tile = Image.new("RGB", (width + 2 + references.width, references.height), "white")
-    tile.paste(entry.heatmap)
+    tile.paste(atlas.heatmaps[key])
     tile.paste(references, (width + 2, 0))
-    context = f"context {score(concept.context)}, here {score(entry.here)}"
+    context = f"context {score(concept.context)}, here {score(atlas.here[key])}"
     return tile, f"#{concept.index}  {concept.relevance:.1%}  {context}"

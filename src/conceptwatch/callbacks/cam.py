@@ -9,7 +9,7 @@ from itertools import islice
 from lightning.pytorch import Trainer
 
 from ..board.cams import MOST_ROWS, add_cams, cam_row
-from ..board.colours import Colours
+from ..board.colours import sample_colours
 from ..board.summaries import Summaries
 from ..board.text import tag
 from ..board.tiles import Row
@@ -121,7 +121,7 @@ class CAMMonitor(Monitor):
 
     def _measure(self, trainer: Trainer, model: FrozenModel, sample: Sample) -> Summaries:
         sample, task = sample.narrowed(self._images), model.task
-        colours, names = Colours.of_sample(sample), self.collector.names
+        colours, names = sample_colours(sample), self.collector.names
 
         def work(key: bytes) -> tuple[list[Mapping[str, CAMIoU]], list[Row], int]:
             one = sample.load([key])

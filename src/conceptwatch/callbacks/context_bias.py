@@ -15,7 +15,7 @@ from ..bias.measurement import BiasMeasurement, BiasSettings
 from ..bias.report import unused_path, write_report
 from ..bias.verdict import Verdict, alerts_among
 from ..board.alerts import add_evidence, add_verdicts, closing_lines, evidence_rows, undecided_among
-from ..board.colours import Colours
+from ..board.colours import Colours, sample_colours
 from ..board.concepts import CHARTED_CONCEPTS, add_atlas, add_concepts, draw_crop, draw_object
 from ..board.summaries import Summaries
 from ..board.text import tag
@@ -168,7 +168,7 @@ class ContextBiasMonitor(Monitor):
         )
         self.verdicts, self.classes = measured.verdicts, measured.classes(settings.top_concepts)
         with measured.sparing_verdicts():
-            colours = Colours.of_sample(measured.sample)
+            colours = sample_colours(measured.sample)
             self._draw_swaps(summaries, measured, colours)
             self._draw_concepts(summaries, measured, colours, is_final(trainer))
         summaries.lines += measured.notes

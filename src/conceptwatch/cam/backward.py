@@ -2,64 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from ..model import FrozenModel
 from ..relevance.graph import Graph
 from ..relevance.layers import parse_layers
 from ..relevance.outputs import gives_probabilities
-from ..relevance.recipe import Recipe, Rule
+from ..relevance.recipe import Recipe, Rule, RuleName
 from ..relevance.recording import record
-from ..tasks import Batch
-from .activations import Frame, unit_range
+from .activations import unit_range
+from .inputs import CamInput
 
 
-class Backward:
-    """Both start at everything that the model predicts of a class."""
+def grad_cams(image: CamInput, labels: Sequence[int | None]) -> list[Tensor]:
+    """Each level's maps weighted by their mean gradient, and the levels added."""
+    graph, starts, levels = _prepare(image, labels, "gradient")
+    cams = []
+    for start in starts:
+        total = image.blank_map()
+        for node, gradient in graph.backward({graph.scores: start[None]}, levels):
+            weighted = gradient[0, 0].mean((1, 2), keepdim=True) * levels[node]
+            total += image.activations.frame.upsampled(weighted.sum(0, keepdim=True).relu())[0]
+        cams.append(unit_range(total))
+    return cams
 
-    def __init__(self, model: FrozenModel, one: Batch, layers: str | Sequence[str]) -> None:
-        requests = parse_layers(layers, model.modules)
-        recording = record(model, one, [m for r in requests for m in r.modules])
-        self._task, self._prediction = model.task, recording.output
-        self._size = one.annotations[0].size
-        self._image = recording.recorder.image
-        self._output = recording.recorder.node_of(recording.output.scores)
-        self._probabilities = gives_probabilities(self._output)
-        self._levels = {
-            node.index: node.tensor[0]
-            for request in requests
-            for node in request.outputs(recording.calls)
-            if len(node.shape) == 4
-        }
 
-    @cached_property
-    def _gradient(self) -> Graph:
-        return Graph(self._output, self._image, Recipe(Rule("gradient")))
+def lrp_heatmaps(image: CamInput, labels: Sequence[int | None]) -> list[Tensor]:
+    """The whole L-CRP explanation under z⁺."""
+    graph, starts, _ = _prepare(image, labels, "zplus")
+    heatmaps = []
+    for start in starts:
+        found = dict(graph.backward({graph.scores: start[None]}, [graph.image]))
+        heatmaps.append(unit_range(found[graph.image][0].sum(0)) if found else image.blank_map())
+    return heatmaps
 
-    @cached_property
-    def _zplus(self) -> Graph:
-        return Graph(self._output, self._image, Recipe(Rule("zplus")))
 
-    def _start(self, label: int | None) -> Tensor:
-        return self._task.predicted_mask(self._prediction, label, self._probabilities)[None]
-
-    def grad_cam(self, label: int | None, frame: Frame) -> Tensor:
-        """Each level's maps weighted by their mean gradient, and the levels added."""
-        start = self._start(label)
-        total = start.new_zeros(self._size)
-        for node, gradient in self._gradient.backward({self._output.index: start}, self._levels):
-            weighted = gradient[0, 0].mean((1, 2), keepdim=True) * self._levels[node]
-            total += frame.upsampled(weighted.sum(0, keepdim=True).relu())[0]
-        return unit_range(total)
-
-    def heatmap(self, label: int | None) -> Tensor:
-        """The whole L-CRP explanation under z⁺."""
-        start = self._start(label)
-        if self._prediction.holds_probabilities:
-            start = start * self._prediction.scores
-        for _, relevance in self._zplus.backward({self._output.index: start}, [self._image.index]):
-            return unit_range(relevance[0].sum(0))
-        return start.new_zeros(self._size)
+def _prepare(
+    image: CamInput, labels: Sequence[int | None], rule: RuleName
+) -> tuple[Graph, Iterator[Tensor], dict[int, Tensor]]:
+    """The graph, each label's start at all that is predicted of it, and the maps by their node."""
+    requests = parse_layers(image.layers, image.model.modules)
+    recording = record(image.model, image.one, [m for r in requests for m in r.modules])
+    prediction, task = recording.output, image.model.task
+    output = recording.recorder.node_of(prediction.scores)
+    nodes = [node for request in requests for node in request.outputs(recording.calls)]
+    levels = {node.index: node.tensor[0] for node in nodes if len(node.shape) == 4}
+    probabilities = gives_probabilities(output)
+    # Relevance starts as a box's own score (equation 7 of L-CRP), and a gradient as 1.
+    weight = prediction.scores if rule == "zplus" and prediction.holds_probabilities else 1
+    starts = (weight * task.predicted_mask(prediction, label, probabilities) for label in labels)
+    return Graph(output, recording.recorder.image, Recipe(Rule(rule))), starts, levels

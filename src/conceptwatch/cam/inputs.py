@@ -16,7 +16,6 @@ from ..relevance.outputs import in_unit_range, sums_to_one
 from ..relevance.recording import records_probabilities
 from ..tasks import Batch, Prediction
 from .activations import Activations, Frame, capture, find_pyramid, unit_range
-from .backward import Backward
 from .crown import kl_divergences
 
 # A detector may enlarge its images, and a CPU cannot tell when it is full.
@@ -72,10 +71,6 @@ class CamInput:
 
     def blank_map(self) -> Tensor:
         return self.activations.levels[0].new_zeros(self.activations.frame.size)
-
-    @cached_property
-    def backward(self) -> Backward:
-        return Backward(self.model, self.one, self.layers)
 
     @cached_property
     def has_probabilities(self) -> bool:

@@ -16,6 +16,7 @@ from ..isolation import full_precision
 from ..model import FrozenModel
 from ..tasks import Batch, Detection, Prediction
 from .activations import find_frame, unit_range
+from .backward import grad_cams, lrp_heatmaps
 from .crown import SoftmaxSum, box_scores, score_map
 from .eigen import eigen_map
 from .inputs import CamInput, CamSettings
@@ -120,15 +121,14 @@ class GradCAM(CamMethod):
     """Selvaraju et al., 2017: a map counts by its mean gradient."""
 
     def maps(self) -> list[Tensor]:
-        frame = self.image.activations.frame
-        return [self.image.backward.grad_cam(label, frame) for label in self.labels]
+        return grad_cams(self.image, self.labels)
 
 
 class LRP(CamMethod):
     """The whole L-CRP heatmap under z⁺."""
 
     def maps(self) -> list[Tensor]:
-        return [self.image.backward.heatmap(label) for label in self.labels]
+        return lrp_heatmaps(self.image, self.labels)
 
 
 _METHODS: dict[str, type[CamMethod]] = {

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..isolation import isolated
 from ..relevance.context import heatmap_context
 from ..relevance.explainer import Explainer, Trace
-from ..sampling import Sample, by_image
+from ..sampling import ObjectId, Sample, by_image
 from ..tasks import Mask, Match
 from .summary import Concept, ConceptId, ExplainedClass, matches_of
 
@@ -23,23 +23,19 @@ _READABLE_AREA = 0.3
 
 
 @dataclass(frozen=True)
-class AtlasEntry:
-    """``heatmap`` is on the class's example, and ``here`` is the context score there."""
-
-    layer: str
-    concept: Concept
-    heatmap: Any
-    here: float
-    references: Sequence[Any]
-
-
-@dataclass(frozen=True)
 class Atlas:
-    """One example of a class with its whole explanation, and an entry for each concept."""
+    """One example of a class, and its whole explanation.
+
+    For each concept: its figures, its ``heatmaps`` on the example, its context score ``here``, and
+    crops of its most relevant objects.
+    """
 
     photo: Any
     whole: Any
-    entries: Sequence[AtlasEntry]
+    concepts: Mapping[ConceptId, Concept]
+    heatmaps: Mapping[ConceptId, Any]
+    here: Mapping[ConceptId, float]
+    references: Mapping[ConceptId, Sequence[Any]]
 
 
 def make_atlases(
@@ -90,16 +86,20 @@ def make_atlases(
     results = sample.ranks.map(work, list(grouped), "Drawing")
     crops, heatmaps, wholes = ({k: v for r in results for k, v in r[n].items()} for n in range(3))
 
-    def entry(label: int, concept: ConceptId) -> AtlasEntry:
-        shown = [crops[o, concept] for o in references[label, concept] if (o, concept) in crops]
-        heatmap, here = heatmaps[examples[label], concept]
-        return AtlasEntry(concept[0], classes[label].concept(*concept), heatmap, here, shown)
+    def atlas(label: int, example: ObjectId) -> Atlas:
+        concepts = wanted[label]
+        return Atlas(
+            photo=wholes[example][0],
+            whole=wholes[example][1],
+            concepts={c: classes[label].concept(*c) for c in concepts},
+            heatmaps={c: heatmaps[example, c][0] for c in concepts},
+            here={c: heatmaps[example, c][1] for c in concepts},
+            references={
+                c: [crops[o, c] for o in references[label, c] if (o, c) in crops] for c in concepts
+            },
+        )
 
-    return {
-        label: Atlas(wholes[each][0], wholes[each][1], [entry(label, c) for c in wanted[label]])
-        for label, each in examples.items()
-        if each in wholes
-    }
+    return {label: atlas(label, each) for label, each in examples.items() if each in wholes}
 
 
 def concept_maps(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
@@ -19,21 +18,39 @@ from .rules.elementwise import sign_of
 Conditions = Mapping[str, Tensor]
 
 
-class Attribution(ABC):
-    """``relevance`` and ``heatmaps`` are all that the context scores and pictures need."""
+class Attribution:
+    """Propagates by the rules, through the recorded graph.
 
-    def __init__(self, graph: Graph, layers: dict[str, Layer]) -> None:
+    ``relevance`` and ``heatmaps`` are all that the context scores and pictures need.
+    """
+
+    def __init__(self, graph: Graph, layers: dict[str, Layer], scores: Tensor) -> None:
         self.graph, self.layers = graph, layers
+        self._blank = scores.new_zeros(()).expand_as(scores)
+        # Signed rules divide by the score. Evidence for a class counts even if its logit is < 0.
+        self._signs = sign_of(scores) if graph.rule.follows_sign else None
 
-    @abstractmethod
     def relevance(self, matches: Sequence[Match]) -> dict[int, Tensor]:
         """objects × node's shape, for each node of a layer that relevance reaches."""
+        nodes = {node for layer in self.layers.values() for node in layer.axes}
+        return dict(self.graph.backward(self._start(matches), nodes))
 
-    @abstractmethod
     def heatmaps(
         self, match: Match, conditions: Conditions, known: Mapping[int, Tensor] | None = None
     ) -> Tensor:
         """Equation 3: batch × height × width. ``known`` may give this object's ``relevance``."""
+        order = self.from_output_to_input(conditions)
+        if not order:
+            return self._at_image(self._start([match]), 1)
+        top = self.layers[order[0]]
+        if known is None:
+            known = dict(self.graph.backward(self._start([match]), top.axes))
+        reached = {node: known[node] for node in top.axes if node in known}
+
+        def filtered(part: slice) -> Tensor:
+            return self._filtered(reached, order, {k: v[part] for k, v in conditions.items()})
+
+        return torch.cat([*self.graph.batch_size.map(filtered, len(conditions[order[0]]))])
 
     def concept_heatmaps(
         self,
@@ -55,36 +72,6 @@ class Attribution(ABC):
                     "both conditions. Ask for their heatmaps one at a time."
                 )
         return order
-
-
-class Propagation(Attribution):
-    """By the rules, through the recorded graph."""
-
-    def __init__(self, graph: Graph, layers: dict[str, Layer], scores: Tensor) -> None:
-        super().__init__(graph, layers)
-        self._blank = scores.new_zeros(()).expand_as(scores)
-        # Signed rules divide by the score. Evidence for a class counts even if its logit is < 0.
-        self._signs = sign_of(scores) if graph.rule.follows_sign else None
-
-    def relevance(self, matches: Sequence[Match]) -> dict[int, Tensor]:
-        nodes = {node for layer in self.layers.values() for node in layer.axes}
-        return dict(self.graph.backward(self._start(matches), nodes))
-
-    def heatmaps(
-        self, match: Match, conditions: Conditions, known: Mapping[int, Tensor] | None = None
-    ) -> Tensor:
-        order = self.from_output_to_input(conditions)
-        if not order:
-            return self._at_image(self._start([match]), 1)
-        top = self.layers[order[0]]
-        if known is None:
-            known = dict(self.graph.backward(self._start([match]), top.axes))
-        reached = {node: known[node] for node in top.axes if node in known}
-
-        def filtered(part: slice) -> Tensor:
-            return self._filtered(reached, order, {k: v[part] for k, v in conditions.items()})
-
-        return torch.cat([*self.graph.batch_size.map(filtered, len(conditions[order[0]]))])
 
     def _filtered(
         self, relevance: Mapping[int, Tensor], order: list[str], conditions: Conditions

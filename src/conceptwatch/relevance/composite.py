@@ -23,22 +23,19 @@ from .graph import Graph
 from .layers import Layer
 
 
-class ModelCopy:
+def copy_for_zennit(model: nn.Module, composite: Composite) -> nn.Module:
     """zennit-crp freezes parameters and canonizers rewrite them, so they get their own model."""
-
-    def __init__(self, model: nn.Module, composite: Composite) -> None:
-        if not isinstance(composite, Composite):
-            raise SetupError(f"composite must be a zennit Composite, not {composite!r}.")
-        # A LightningModule points to its Trainer, which must not be copied along.
-        trainers = [getattr(module, "_trainer", None) for module in model.modules()]
-        self.model = copy.deepcopy(model, {id(trainer): None for trainer in trainers})
-        self.model.requires_grad_(False)
-        for tensor in (*self.model.parameters(), *self.model.buffers()):
-            tensor.data = full_precision(tensor.data)
-        for module in self.model.modules():
-            if getattr(module, "inplace", False):
-                module.inplace = False  # type: ignore[assignment]
-        self.composite = composite
+    if not isinstance(composite, Composite):
+        raise SetupError(f"composite must be a zennit Composite, not {composite!r}.")
+    # A LightningModule points to its Trainer, which must not be copied along.
+    trainers = [getattr(module, "_trainer", None) for module in model.modules()]
+    twin = copy.deepcopy(model, {id(trainer): None for trainer in trainers}).requires_grad_(False)
+    for tensor in (*twin.parameters(), *twin.buffers()):
+        tensor.data = full_precision(tensor.data)
+    for module in twin.modules():
+        if getattr(module, "inplace", False):
+            module.inplace = False  # type: ignore[assignment]
+    return twin
 
 
 class _Scores(nn.Module):
@@ -73,16 +70,17 @@ class CompositeAttribution(Attribution):
         graph: Graph,
         layers: dict[str, Layer],
         scores: Tensor,
-        model: ModelCopy,
+        model: nn.Module,
+        composite: Composite,
         task: Task,
         one: Batch,
     ) -> None:
-        super().__init__(graph, layers)
-        self._composite, self._scores = model.composite, scores
+        super().__init__(graph, layers, scores)
+        self._composite, self._scores = composite, scores
         self._image = full_precision(one.stacked())
-        self._wrapped = _Scores(model.model, task, one.with_images(self._image), scores)
+        self._wrapped = _Scores(model, task, one.with_images(self._image), scores)
         self._crp = CondAttribution(self._wrapped, scores.device, no_param_grad=False)
-        modules = dict(model.model.named_modules())
+        modules = dict(model.named_modules())
         for name, layer in layers.items():
             if name not in modules or list(layer.axes.values()) != [1]:
                 raise SetupError(

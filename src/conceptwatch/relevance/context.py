@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -20,13 +19,8 @@ from .layers import Layer
 from .recipe import Recipe, Rule
 
 _HEATMAPS_AT_ONCE = 32
-
-
-class Estimator(Protocol):
-    def __call__(
-        self, matches: Sequence[Match], relevance: Mapping[int, Tensor]
-    ) -> dict[str, Tensor]:
-        """objects × channels for each layer, from ``Attribution.relevance(matches)``."""
+#: (matches, ``Attribution.relevance(matches)``) → objects × channels for each layer.
+Estimator = Callable[[Sequence[Match], Mapping[int, Tensor]], dict[str, Tensor]]
 
 
 def channel_sums(layer: Layer, maps: Mapping[int, Tensor], blank: Tensor) -> Tensor:
@@ -70,27 +64,26 @@ class OnePass:
         return {name: background_share(*pair) for name, pair in masses.items()}
 
 
-class PerConcept:
-    """The heatmap estimator for signed rules: one pass for each of the most relevant concepts."""
-
-    def __init__(self, attribution: Attribution, like: Tensor, concepts: int | None) -> None:
-        self._attribution, self._like, self._concepts = attribution, like, concepts
-
-    def __call__(
-        self, matches: Sequence[Match], relevance: Mapping[int, Tensor]
-    ) -> dict[str, Tensor]:
-        scores = {}
-        for name, layer in self._attribution.layers.items():
-            sums = channel_sums(layer, relevance, self._like.new_zeros(len(matches)))
-            ranked = sums.argsort(dim=1, descending=True, stable=True)[:, : self._concepts]
-            scores[name] = torch.full_like(sums, torch.nan)
-            for row, match in enumerate(matches):
-                own = {node: batch[row : row + 1] for node, batch in relevance.items()}
-                for start in range(0, ranked.shape[1], _HEATMAPS_AT_ONCE):
-                    concepts = ranked[row, start : start + _HEATMAPS_AT_ONCE]
-                    maps = self._attribution.concept_heatmaps(match, name, concepts, own)
-                    scores[name][row, concepts] = heatmap_context(maps, match)
-        return scores
+def per_concept(
+    attribution: Attribution,
+    like: Tensor,
+    most: int | None,
+    matches: Sequence[Match],
+    relevance: Mapping[int, Tensor],
+) -> dict[str, Tensor]:
+    """The heatmap estimator for signed rules: a pass for each of the ``most`` relevant concepts."""
+    scores = {}
+    for name, layer in attribution.layers.items():
+        sums = channel_sums(layer, relevance, like.new_zeros(len(matches)))
+        ranked = sums.argsort(dim=1, descending=True, stable=True)[:, :most]
+        scores[name] = torch.full_like(sums, torch.nan)
+        for row, match in enumerate(matches):
+            own = {node: batch[row : row + 1] for node, batch in relevance.items()}
+            for start in range(0, ranked.shape[1], _HEATMAPS_AT_ONCE):
+                concepts = ranked[row, start : start + _HEATMAPS_AT_ONCE]
+                maps = attribution.concept_heatmaps(match, name, concepts, own)
+                scores[name][row, concepts] = heatmap_context(maps, match)
+    return scores
 
 
 def heatmap_context(heatmaps: Tensor, match: Match) -> Tensor:

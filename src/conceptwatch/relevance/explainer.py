@@ -4,26 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from functools import partial
+from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import SetupError
 from ..isolation import isolated
 from ..model import FrozenModel
 from ..tasks import Annotation, Batch, Match, Prediction
 from ..tracing.tape import Node, ancestry
-from .attribution import Attribution, Propagation
-from .context import Estimator, Latent, OnePass, PerConcept, channel_sums
+from .attribution import Attribution
+from .context import Estimator, Latent, OnePass, channel_sums, per_concept
 from .graph import Graph
 from .layers import Request, default_layers, find_layers, norms_after, parse_layers
 from .outputs import gives_probabilities
 from .recipe import Recipe, Rule, RuleName
 from .recording import record
-
-if TYPE_CHECKING:
-    from .composite import ModelCopy
 
 EstimatorName = Literal["heatmap", "relevance", "activation"]
 
@@ -120,12 +118,12 @@ class Explainer:
         self.model, self.method, self.layers = model, method, layers
         self._after_norms, self._replays = after_norms, replays
         self._names: list[str] | None = None
-        self._copy: ModelCopy | None = None
+        self._copy: nn.Module | None = None
         if method.composite is not None:
-            from .composite import ModelCopy  # zennit-crp is slow to import
+            from .composite import copy_for_zennit  # zennit-crp is slow to import
 
             with torch.inference_mode(False), torch.no_grad():
-                self._copy = ModelCopy(model.module, method.composite)
+                self._copy = copy_for_zennit(model.module, method.composite)
         self._recipe = Recipe(method.rule, model.parameter_memory)
 
     def watched(self, one: Batch) -> list[str]:
@@ -146,12 +144,12 @@ class Explainer:
             found = find_layers(requests, recording.calls, modules, graph.shapes)
             layers = {name: found[name] for name in self._names}
             scores = node.tensor
-            attribution: Attribution = Propagation(graph, layers, scores)
+            attribution = Attribution(graph, layers, scores)
             if self._copy is not None:
                 from .composite import CompositeAttribution
 
                 attribution = CompositeAttribution(
-                    graph, layers, scores.clone(), self._copy, task, one
+                    graph, layers, scores.clone(), self._copy, self.method.composite, task, one
                 )
             matches = task.match(prediction, annotation, gives_probabilities(node))
             output = node if self._replays else Node(scores)
@@ -162,7 +160,7 @@ class Explainer:
         """The objects of ``trace`` under this explainer's rule, on its record or a replay of it."""
         with isolated(self.model.device):
             graph = Graph(output, ancestry(output)[0], self._recipe)
-            attribution = Propagation(graph, trace.attribution.layers, output.tensor)
+            attribution = Attribution(graph, trace.attribution.layers, output.tensor)
             estimator = self._estimator(attribution, output)
             return replace(trace, output=output, attribution=attribution, estimator=estimator)
 
@@ -184,7 +182,7 @@ class Explainer:
             return Latent(attribution, ancestry(scores), self.method.estimator == "activation")
         if self.method.rule.non_negative:
             return OnePass(attribution, like)
-        return PerConcept(attribution, like, self.method.signed_concepts)
+        return partial(per_concept, attribution, like, self.method.signed_concepts)
 
 
 def traces(explainer: Explainer, batch: Batch) -> Iterator[tuple[int, Trace]]:

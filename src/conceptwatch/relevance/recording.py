@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -72,67 +73,71 @@ def record_function(
         with ExitStack() as stack:
             stack.enter_context(_unfused())
             for name, module in model.modules.items():
-                hooks = _ModuleHooks(recorder, name, calls.get(name))
-                stack.callback(module.register_forward_pre_hook(hooks.enter).remove)
-                stack.callback(module.register_forward_hook(hooks.leave, with_kwargs=True).remove)
+                enter, leave = (
+                    partial(_enter, recorder, name),
+                    partial(_leave, recorder, calls.get(name)),
+                )
+                stack.enter_context(module.register_forward_pre_hook(enter))
+                stack.enter_context(module.register_forward_hook(leave))
                 if module_operation(module):
-                    stack.enter_context(hooks.opaque(module))
+                    stack.enter_context(_as_one_operation(recorder, name, module))
             with recorder:
                 return Recording(run(copy), recorder, calls)
 
     return model.call(recorded)
 
 
-class _ModuleHooks:
-    """Tells the recorder which module is running, and marks a watched module's outputs."""
+def _enter(recorder: Recorder, name: str, module: nn.Module, args: Any) -> None:
+    recorder.modules.append(name)
 
-    def __init__(self, recorder: Recorder, name: str, calls: list[dict[str, Node]] | None) -> None:
-        self.recorder, self.name, self.calls = recorder, name, calls
 
-    def enter(self, module: nn.Module, args: Any) -> None:
-        self.recorder.modules.append(self.name)
+def _leave(
+    recorder: Recorder,
+    calls: list[dict[str, Node]] | None,
+    module: nn.Module,
+    args: Any,
+    output: Any,
+) -> Any:
+    """Marks the outputs of a watched module, which is one that has ``calls``."""
+    if calls is not None:
+        marked, copies = {}, {}
+        for key, tensor in tensors_by_key(output).items():
+            if id(tensor) not in copies and varies(recorder.node_of(tensor)):
+                copies[id(tensor)], marked[key] = recorder.mark_layer(tensor)
+        calls.append(marked)
+        output = tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), output)
+    recorder.modules.pop()
+    return output
 
-    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if self.calls is not None:
-            marked, copies = {}, {}
-            for key, tensor in tensors_by_key(output).items():
-                if id(tensor) not in copies and varies(self.recorder.node_of(tensor)):
-                    copies[id(tensor)], marked[key] = self.recorder.mark_layer(tensor)
-            self.calls.append(marked)
-            output = tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), output)
-        self.recorder.modules.pop()
+
+@contextmanager
+def _as_one_operation(recorder: Recorder, name: str, module: nn.Module) -> Iterator[None]:
+    """Record a module that has a rule of its own as one operation."""
+    pause = ExitStack()
+    arguments: dict[str, Any] = {}
+
+    def before(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+        pause.enter_context(recorder.paused())
+        given = {str(position): value for position, value in enumerate(args)} | dict(kwargs)
+        arguments.clear()
+        arguments.update({key: map_nested(v, Tensor, recorder.node_of) for key, v in given.items()})
+
+    def after(module: nn.Module, args: Any, output: Any) -> Tensor:
+        operation = module_operation(module)
+        assert operation is not None
+        if not isinstance(output, Tensor):
+            raise SetupError(
+                f"{name!r} has a registered rule but returns {type(output).__name__}. "
+                "Register the rule for a module that returns one tensor."
+            )
+        with pause:
+            output = output.clone()
+            signature = Signature(module.forward, len(args))
+            recorder.add_opaque(operation, signature, dict(arguments), output)
         return output
 
-    @contextmanager
-    def opaque(self, module: nn.Module) -> Iterator[None]:
-        """Record a module that has a rule of its own as one operation."""
-        pause = ExitStack()
-        arguments: dict[str, Any] = {}
-
-        def before(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
-            pause.enter_context(self.recorder.paused())
-            given = {str(position): value for position, value in enumerate(args)} | dict(kwargs)
-            arguments.clear()
-            arguments.update(
-                {key: map_nested(v, Tensor, self.recorder.node_of) for key, v in given.items()}
-            )
-
-        def after(module: nn.Module, args: Any, output: Any) -> Tensor:
-            name = module_operation(module)
-            assert name is not None
-            if not isinstance(output, Tensor):
-                raise SetupError(
-                    f"{self.name!r} has a registered rule but returns {type(output).__name__}. "
-                    "Register the rule for a module that returns one tensor."
-                )
-            with pause:
-                output = output.clone()
-                signature = Signature(module.forward, len(args))
-                self.recorder.add_opaque(name, signature, dict(arguments), output)
-            return output
-
-        with (
-            module.register_forward_pre_hook(before, with_kwargs=True),
-            module.register_forward_hook(after, prepend=True),
-        ):
-            yield
+    with (
+        module.register_forward_pre_hook(before, with_kwargs=True),
+        module.register_forward_hook(after, prepend=True),
+    ):
+        yield

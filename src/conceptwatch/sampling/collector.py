@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..distributed import Ranks
-from ..errors import MeasurementError, SetupError
+from ..errors import SetupError
 from ..isolation import isolated
 from ..model import FrozenModel
 from ..tasks import Batch, Task
@@ -104,7 +104,7 @@ class Collector:
             self._agree(ranks)
             try:
                 self._sample = self._sampler.sample(device, ranks)
-            except MeasurementError as error:
+            except RuntimeError as error:
                 self.fail(error)
                 raise
         return self._sample
@@ -159,7 +159,7 @@ class Collector:
 
         def state() -> tuple[Any, ...]:
             if self._fault is not None:
-                raise MeasurementError(self._fault)
+                raise RuntimeError(self._fault)
             setup = (type(self.task), self._num_classes) if self._is_checked else None
             return setup, self._images, self._label_errors, self.left_out
 
@@ -176,7 +176,7 @@ class Collector:
                 f"{unreadable[0]}"
             )
         if len(lines) == images:
-            raise MeasurementError(" ".join(["The validation had no usable images.", *lines[:1]]))
+            raise RuntimeError(" ".join(["The validation had no usable images.", *lines[:1]]))
         kind, num_classes = next(filter(None, setups))
         self.task, self.left_out = self.task or kind(), lines
         self._set_classes(num_classes)

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..errors import MeasurementError
 from ..tasks import Annotation, Batch
 
 #: An annotation and an image, as they are stored and sent between processes.
@@ -38,7 +37,7 @@ class ImageStore:
         try:
             self._database.execute("INSERT OR IGNORE INTO images VALUES (?, ?, ?)", (key, *record))
         except sqlite3.OperationalError as error:
-            raise MeasurementError(
+            raise OSError(
                 f"The sampled images do not fit into memory_gb, and the disk took no more: "
                 f"{error}. Raise memory_gb, or set TMPDIR to a folder with more room."
             ) from error

@@ -105,7 +105,8 @@ class Node:
         assert self.signature is not None
         signature = self.signature
         is_picky = self.operation == "native_group_norm"  # On a GPU it takes no other layout.
-        slots = {node: _Slot(position) for position, node in enumerate(variables)}
+        # An empty node stands for each variable, so that the function keeps none of the record.
+        slots = {node: Node(None, index=position) for position, node in enumerate(variables)}
         template = {
             name: map_nested(value, Node, lambda node: slots.get(node) or keep(node.tensor))
             for name, value in self.arguments.items()
@@ -113,7 +114,7 @@ class Node:
 
         def call(*tensors: Tensor) -> Tensor:
             filled = {
-                name: map_nested(value, _Slot, lambda slot: tensors[slot.position])
+                name: map_nested(value, Node, lambda slot: tensors[slot.index])
                 for name, value in template.items()
             }
             if signature.written is not None:
@@ -128,11 +129,6 @@ class Node:
             return result if signature.output is None else result[signature.output]
 
         return call
-
-
-@dataclass(frozen=True)
-class _Slot:
-    position: int
 
 
 def varies(argument: object) -> bool:

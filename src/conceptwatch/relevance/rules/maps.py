@@ -4,18 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .step import broadcast_batch, sum_batch_to
-
-
-class LinearMap(Protocol):
-    def apply(self, batch: Tensor) -> Tensor: ...
-
-    def transpose(self, batch: Tensor) -> Tensor: ...
 
 
 def channels_last(batch: Tensor) -> Tensor:
@@ -132,3 +126,7 @@ class Operation:
         with torch.enable_grad():
             blank.requires_grad_()
             return torch.autograd.grad(self.apply(blank), blank, batch)[0]
+
+
+#: Each has ``apply`` and ``transpose``.
+LinearMap = Convolution | MatrixProduct | Broadcast | Operation
