@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.nn.parameter import is_lazy
 
 from .batching import BatchSize
+from .distributed import Ranks
 from .errors import SetupError
 from .isolation import HALF_PRECISION, full_precision, isolated
 from .module_state import evaluating
@@ -123,22 +125,39 @@ class FrozenModel:
             if not _agree(together, next(self.predict(single))):
                 self._batch_size.size = 1
 
+    def use_buffers_of_rank_0(self, ranks: Ranks) -> None:
+        """After a training step each rank has its own batch-norm statistics. Rank 0's are saved."""
+        if ranks.world_size > 1:
+            own = self._buffers if ranks.rank == 0 else {}
+            for name, values in ranks.gather(lambda: {k: v.cpu() for k, v in own.items()})[
+                0
+            ].items():
+                self._buffers[name] = values.to(self._buffers[name].device)
+
     @cached_property
     def parameter_memory(self) -> set[UntypedStorage]:
         """Where the weights of an exact pass lie."""
         tensors = chain(self.module.parameters(), self._exact_tensors.values())
-        return {tensor.untyped_storage() for tensor in tensors}
+        return {tensor.untyped_storage() for tensor in tensors if not is_lazy(tensor)}
 
     @cached_property
     def _buffers(self) -> dict[str, Tensor]:
         """Copies, since a model may update its buffers even in evaluation mode."""
         with torch.inference_mode(False), torch.no_grad():
-            return {name: buffer.clone() for name, buffer in self._caller.named_buffers()}
+            return {
+                name: buffer.clone()
+                for name, buffer in self._caller.named_buffers()
+                if not is_lazy(buffer)
+            }
 
     @cached_property
     def _exact_tensors(self) -> dict[str, Tensor]:
         parameters = self._caller.named_parameters()
-        halved = {name: each for name, each in parameters if each.dtype in HALF_PRECISION}
+        halved = {
+            name: each
+            for name, each in parameters
+            if each.dtype in HALF_PRECISION and not is_lazy(each)
+        }
         with torch.inference_mode(False), torch.no_grad():
             return {k: full_precision(v.detach()) for k, v in (halved | self._buffers).items()}
 

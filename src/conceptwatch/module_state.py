@@ -6,10 +6,8 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import is_dataclass
 from functools import partial
 from operator import is_
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ from torch import Tensor, nn
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
 # A longer container holds data, such as a validation's outputs. Its items are not looked into.
 _MOST_ITEMS, _DEEPEST = 16, 3
+_DATA = (type(None), int, float, str, tuple, list, dict, set, deque, Tensor, np.ndarray)
 
 
 @contextmanager
@@ -35,6 +34,9 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
             for name in attributes.keys() - _OWN_ATTRIBUTES:
                 undo += _undo_steps(attributes[name], _DEEPEST)
             attributes["training"] = False
+            if hasattr(type(module), "log_dict"):
+                # Our passes must not enter what a LightningModule logs from its forward.
+                attributes["log"] = lambda *args, **kwargs: None
         yield
     finally:
         for step in undo:
@@ -47,9 +49,9 @@ def _undo_steps(value: Any, depth: int) -> list[Callable[[], object]]:
         return []
     if isinstance(value, Tensor):
         # Outside inference mode, a tensor that was made inside it cannot be changed.
-        if value.is_inference():
+        if value.is_inference() or value.is_meta or value.layout != torch.strided:
             return []
-        return [partial(_restore_tensor, value, value._version, value.detach().clone())]
+        return [partial(_restore_tensor, value, value.data, value.data.clone())]
     if isinstance(value, np.ndarray):
         is_plain = type(value) is np.ndarray and value.flags.writeable
         return [partial(np.copyto, value, value.copy())] if is_plain else []
@@ -59,8 +61,8 @@ def _undo_steps(value: Any, depth: int) -> list[Callable[[], object]]:
         return [partial(setattr, value.bit_generator, "state", value.bit_generator.state)]
     if type(value) is random.Random:
         return [partial(value.setstate, value.getstate())]
-    if isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
-        value = getattr(value, "__dict__", None)
+    if _holds_only_data(value):
+        value = vars(value)
     if not isinstance(value, dict | list | deque | set | tuple):
         return []
     steps: list[Callable[[], object]] = []
@@ -72,9 +74,19 @@ def _undo_steps(value: Any, depth: int) -> list[Callable[[], object]]:
     return steps
 
 
-def _restore_tensor(tensor: Tensor, version: int, values: Tensor) -> None:
-    if tensor._version != version:
-        tensor.detach().copy_(values)
+def _holds_only_data(value: Any) -> bool:
+    """A counter or a namespace. Not a logger or a Trainer, which others may change meanwhile."""
+    attributes = getattr(value, "__dict__", None)
+    if type(attributes) is not dict or isinstance(value, dict | list) or callable(value):
+        return False
+    return all(isinstance(each, _DATA) for each in attributes.values())
+
+
+def _restore_tensor(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
+    if not torch.equal(memory, values):
+        memory.copy_(values)
+    if not tensor.is_set_to(memory):
+        tensor.data = memory
 
 
 def _refill(container: Any, items: Any) -> None:

@@ -37,6 +37,12 @@ def test_audit_leaves_the_model_and_the_random_state_and_can_fail_a_release():
     assert model.training and torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_audit_gives_the_images_the_models_precision(dtype):
+    [alert] = cw.audit(Segmenter(0.7).to(dtype), batches(scenes())).alerts
+    assert alert.reliance == pytest.approx(0.7, abs=0.02)
+
+
 def test_a_missing_rule_costs_only_the_concepts():
     result = cw.audit(Lambda(lambda x, net: net(x).atan().tan(), Segmenter()), batches(scenes()))
     assert len(result.alerts) == 1 and not result.classes

@@ -195,11 +195,25 @@ def test_the_final_weights_are_measured_and_summed_up(ending, tmp_path, capsys):
 def test_the_final_measurement_gets_batches_as_validation_step_does():
     class Prepares(Watched):
         def on_after_batch_transfer(self, batch, dataloader_idx):
-            return [batch[0] / 255, batch[1]] if self.trainer.validating else batch
+            return (
+                [batch[0] / 255, batch[1]]
+                if self.trainer.validating and not self.training
+                else batch
+            )
 
     monitor, data = monitor_with(), batches([(255 * x, y) for x, y in scenes(40)])
     trainer_with(monitor, max_steps=1).fit(Prepares(Segmenter(), [0.7]), data, data)
     assert monitor.alerts[0].reliance == pytest.approx(0.7, abs=0.01)
+
+
+def test_weights_that_are_put_in_only_for_validation_stay_the_ones_measured():
+    def scale(factor):
+        return lambda _, module: module.net.concepts.weight.data[2].mul_(factor)
+
+    averaging = LambdaCallback(on_validation_start=scale(2**-20), on_validation_end=scale(2**20))
+    monitor, data = monitor_with(), batches(scenes(40))
+    trainer_with(monitor, averaging, max_epochs=1).fit(Watched(Segmenter(), [0.3]), data, data)
+    assert monitor.verdicts[1].reliance == pytest.approx(0, abs=0.01)
 
 
 def test_a_run_that_ends_on_a_measured_validation_is_not_measured_again(clock):

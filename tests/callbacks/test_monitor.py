@@ -3,7 +3,6 @@
 import copy
 import gc
 import random
-from types import SimpleNamespace
 
 import lightning
 import numpy as np
@@ -77,6 +76,16 @@ def first_use(own):
     return min(1, own.later / 20)
 
 
+def replaced(own):
+    own.hidden.data = 0.99 * own.hidden.data
+    return own.hidden.clone()
+
+
+class Tally:
+    def __init__(self):
+        self.calls = 0
+
+
 GAINS = {
     "random": lambda own: random.random(),
     "numpy": lambda own: np.random.rand(),
@@ -84,6 +93,8 @@ GAINS = {
     "a new attribute": first_use,
     "a tensor changed in place": hidden_state,
     "containers": growing,
+    "data changed in place": lambda own: own.hidden.data.mul_(0.99).clone(),
+    "data replaced": replaced,
 }
 
 
@@ -94,7 +105,7 @@ def test_a_model_with_a_state_of_its_own_trains_bit_identically(gain):
             super().__init__()
             self.hidden, self.notes = (
                 torch.ones(()),
-                {"seen": [], "state": SimpleNamespace(calls=0)},
+                {"seen": [], "state": Tally()},
             )
             self.dice, self.generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
 
@@ -112,9 +123,9 @@ def test_a_model_with_a_state_of_its_own_trains_bit_identically(gain):
     torch.testing.assert_close(run(*all_monitors(task=noisy)), run(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("sanity_steps", [0, 2])
+@pytest.mark.parametrize(("sanity_steps", "every"), [(0, 3), (2, 3), (2, None)])
 @pytest.mark.filterwarnings("ignore:Be aware", "ignore:You.re resuming")
-def test_a_fault_in_the_check_after_a_resume_costs_one_measurement(tmp_path, sanity_steps):
+def test_a_fault_in_the_check_after_a_resume_costs_one_measurement(tmp_path, sanity_steps, every):
     def fails_once(output):
         if faults:
             raise faults.pop()
@@ -123,14 +134,38 @@ def test_a_fault_in_the_check_after_a_resume_costs_one_measurement(tmp_path, san
     def monitor():
         return cw.ContextBiasMonitor(task=cw.Segmentation(output=fails_once))
 
-    faults, saver = [], ModelCheckpoint(tmp_path, every_n_train_steps=3)
+    faults, saver = [], ModelCheckpoint(tmp_path, every_n_train_steps=every)
     trainer_with(monitor(), saver, enable_checkpointing=True).fit(Module(), loader(), loader())
     faults.append(torch.OutOfMemoryError("once"))
-    resumed = trainer_with(monitor(), max_epochs=3, num_sanity_val_steps=sanity_steps)
+    resumed = trainer_with(monitor(), max_epochs=4, num_sanity_val_steps=sanity_steps)
     with pytest.warns(RuntimeWarning, match="once") as caught:
         resumed.fit(Module(), loader(), loader(), ckpt_path=saver.best_model_path)
     assert sum("lost the figures" in str(each.message) for each in caught) == 1
-    assert resumed.current_epoch == 3 and logged(resumed)
+    assert resumed.current_epoch == 4 and logged(resumed)
+
+
+def test_what_a_forward_logs_is_unchanged_and_odd_tensors_and_copies_do_no_harm():
+    class Logs(Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.ones(3, dtype=torch.bool))
+            self.unused = nn.LazyLinear(2)
+
+        def forward(self, images):
+            self.log("brightness", images.mean(), batch_size=1)
+            return self.net(images)
+
+        def validation_step(self, batch):
+            self(batch[0])
+            copy.deepcopy(self.trainer.callbacks)
+
+    def brightness(*monitors):
+        trainer = trainer_with(*monitors)
+        trainer.fit(Logs(), loader(), loader())
+        assert bool(logged(trainer)) == bool(monitors)
+        return logged(trainer, "brightness")
+
+    assert brightness(*all_monitors()) == brightness()
 
 
 def test_a_missing_rule_does_not_cost_the_verdicts(capsys):

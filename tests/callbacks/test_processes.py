@@ -22,6 +22,7 @@ from .training import (
     Module,
     all_monitors,
     dataset,
+    loader,
     logged,
     trainer_with,
 )
@@ -136,3 +137,20 @@ def test_rank_0_decides_for_all_whether_to_measure(tmp_path):
 
     for history in histories(tmp_path, 2, fit, [cw.ContextBiasMonitor(concepts=False)]):
         assert [figures["bias/alerts"] for figures in history] == [1, 1, 1]
+
+
+class Final(SavesFigures):
+    def on_fit_end(self, trainer, module):
+        self.history = []
+        self.on_validation_end(trainer, module)
+
+
+def test_the_final_weights_have_rank_0s_batch_norm_statistics(tmp_path):
+    module, options = Module(), {"strategy": "ddp_spawn", "devices": 2, "max_steps": 3}
+    trainer = trainer_with(*all_monitors(), Final(tmp_path), **options)
+    trainer.fit(module, loader(40), loader())
+    again = trainer_with(*all_monitors())
+    again.validate(module, loader(), verbose=False)
+    [figures] = json.loads((tmp_path / "1.json").read_text())
+    del figures["cost/context_bias/objects"]
+    assert figures == pytest.approx(logged(again, FIGURES), abs=2e-4)

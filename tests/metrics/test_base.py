@@ -5,6 +5,7 @@ from functools import partial
 import matplotlib
 import pytest
 import torch
+from torchmetrics import MetricCollection
 
 import conceptwatch as cw
 from tests.networks import plain, stripes
@@ -91,3 +92,18 @@ def test_inputs_of_the_wrong_kind_are_refused():
     for message, mistake in mistakes.items():
         with pytest.raises(cw.SetupError, match=message):
             mistake()
+
+
+def test_sums_go_on_growing_in_a_module_of_half_precision():
+    metric = torch.nn.ModuleList([cw.ContextReliance()]).to(torch.bfloat16)[0]
+    for _ in range(600):
+        metric.update(*torch.tensor([[1.0], [0.25]], dtype=torch.bfloat16))
+    assert metric.compute() == 0.75 and metric.interval()[0] > 0.7
+
+
+def test_a_collection_keeps_layers_apart_after_a_first_batch_with_no_objects():
+    model, (images, masks), layers = plain(), stripes(), ["0", "2", "4"]
+    metrics = MetricCollection({layer: cw.ContextScore(layer=layer) for layer in layers})
+    metrics.update(cw.explain(model, images, 255 + 0 * masks, layers))
+    metrics.update(result := cw.explain(model, images, masks, layers))
+    assert metrics.compute() == {layer: cw.ContextScore(layer=layer)(result) for layer in layers}

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import conceptwatch as cw
 from tests.bias.worlds import NAMES, Detector, Segmenter, Watched, batches, boxed, scenes
@@ -58,3 +59,13 @@ def test_a_loader_with_no_usable_image():
     images, masks = next(iter(batches(scenes(8))))
     with pytest.raises(RuntimeError, match=r"no usable images.*NaN or infinite pixels"):
         cw.audit(Segmenter(), [(images * torch.nan, masks)])
+
+
+def test_a_bad_image_that_is_the_whole_first_batch_is_left_out_too():
+    pairs = scenes(41)
+    unknown_classes(*pairs[0])
+    result = cw.audit(Segmenter(), DataLoader(pairs), concepts=False)
+    assert result.alerts and "left out image 0 of batch 0" in result.notes[0]
+    unknown_classes(*pairs[1])
+    with pytest.raises(cw.SetupError, match=r"A mask holds \[17, 18\]"):
+        cw.audit(Segmenter(), DataLoader(pairs), concepts=False)

@@ -6,16 +6,18 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..concepts.summary import ClassConcepts
 from ..distributed import Ranks, terminal_progress
 from ..errors import SetupError
-from ..isolation import isolated, private_random_state
+from ..isolation import HALF_PRECISION, isolated, private_random_state
 from ..model import FrozenModel, check_module
 from ..network import find_network, own_layers
 from ..relevance.explainer import EstimatorName
@@ -106,7 +108,8 @@ def audit(
     assert settings.criteria is not None
     network = find_network(model, None)
     layers = own_layers(model, network, layers)
-    device = next(chain(model.parameters(), model.buffers(), [torch.zeros(0)])).device
+    like = next(chain(network.parameters(), network.buffers(), [torch.zeros(0)]))
+    device = like.device
     frozen = None
     with (
         private_random_state(device),
@@ -114,6 +117,8 @@ def audit(
     ):
         collector.request(audit, settings.sampled_per_class, memory_gb)
         for number, batch in enumerate(loader):
+            if like.dtype in (*HALF_PRECISION, torch.float64):
+                batch = tree_map_only(Tensor, partial(_image_as, like.dtype), batch)
             if frozen is None and (one := collector.check(network, batch, device)):
                 assert collector.task is not None
                 frozen = FrozenModel(network, collector.task, device)
@@ -133,3 +138,12 @@ def audit(
     if fail_on_alert:
         release_check(result.verdicts)
     return result
+
+
+def _image_as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """As a Trainer in true half or double precision would. Boxes keep their digits."""
+    return (
+        tensor.to(dtype)
+        if tensor.is_floating_point() and tensor.shape[-1:] != (4,) and tensor.ndim > 2
+        else tensor
+    )

@@ -15,6 +15,7 @@ from ..board.text import tag
 from ..errors import SetupError, require_counts
 from ..isolation import isolated, private_random_state
 from ..model import FrozenModel
+from ..module_state import evaluating
 from ..network import Layers, find_network, own_layers
 from ..sampling import Sample
 from ..sampling.collector import MEMORY_GB, Collector
@@ -89,7 +90,7 @@ class Monitor(Callback, ABC):
         self._is_checked = self._is_due = self._has_skipped = self._has_logged = False
         self._setup_error: Exception | None = None
         self._failure: str | None = None
-        self._measured_weights: object = None
+        self._measured_weights: list[tuple[int, bytes]] = []
         self._said: list[str] = []
 
     # What each kind of monitor defines.
@@ -177,7 +178,7 @@ class Monitor(Callback, ABC):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if trainer.sanity_checking:
+        if trainer.sanity_checking and not trainer.global_step:
             self._check_setup(trainer, batch)
         elif self._is_due:
             self.collect(trainer, batch, batch_idx, dataloader_idx)
@@ -235,9 +236,14 @@ class Monitor(Callback, ABC):
         self._budget.settle(is_charged=trainer.state.fn == "fit")
         self._is_due, self._setup_error = False, None
 
+    def accept_raw_weights(self, trainer: Trainer) -> None:
+        """After a validation of averaged weights, the raw ones need no measurement of their own."""
+        if self._measured_weights and self._measured_weights[0][0] == trainer.global_step:
+            self._measured_weights.append(weights_id(trainer))
+
     def has_measured(self, trainer: Trainer) -> bool:
         """Whether its last measurement was of the weights that the model has now."""
-        return trainer.strategy.broadcast(self._measured_weights == weights_id(trainer))
+        return trainer.strategy.broadcast(weights_id(trainer) in self._measured_weights)
 
     def _wants_validation(self, trainer: Trainer) -> bool:
         if is_final(trainer):
@@ -266,11 +272,13 @@ class Monitor(Callback, ABC):
 
     def _check_setup(self, trainer: Trainer, batch: Any) -> None:
         module = trainer.lightning_module
+        if self._is_checked:
+            return
+        network = find_network(module, self._network_name)
         # A lazy module must get its weights from the user's own first pass and random state.
-        if self._is_checked or any(map(nn.parameter.is_lazy, module.parameters())):
+        if not trainer.global_step and any(map(nn.parameter.is_lazy, network.parameters())):
             return
         with isolated(module.device, exact=False):
-            network = find_network(module, self._network_name)
             if (one := self.collector.check(network, batch, module.device)) is None:
                 return
             layers = own_layers(module, network, self._given_layers)
@@ -295,9 +303,10 @@ class Monitor(Callback, ABC):
                 sample = self.collector.sample(device, ranks)
                 self._layers = known[0]  # Also for a rank that saw no batch.
                 ranks.gather(lambda: models.append(self._frozen_model(trainer)))
+                models[0].use_buffers_of_rank_0(ranks)
                 summaries = self._measure(trainer, models[0], sample)
                 summaries.lines[:0] = self.collector.notes()
-                self._measured_weights = weights_id(trainer)
+                self._measured_weights = [weights_id(trainer)]
             return summaries
         except Exception as error:
             if isinstance(error, InterruptedError) or trainer.received_sigterm:
@@ -328,13 +337,17 @@ class Monitor(Callback, ABC):
 class FinalWeights(Callback):
     """However ``fit`` ends, has each monitor measure the weights that it ends with."""
 
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for monitor in _monitors_of(trainer):
+            monitor.accept_raw_weights(trainer)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         monitors = _monitors_of(trainer) if trainer.enable_validation else []
         due = [monitor for monitor in monitors if not monitor.has_measured(trainer)]
         for monitor in due:
             monitor.begin()
         try:
-            with isolated(pl_module.device, exact=False):
+            with isolated(pl_module.device, exact=False), evaluating(pl_module.modules()):
                 for batch in validation_batches(trainer) if due else ():
                     for monitor in due:
                         monitor.collect(trainer, *batch)

@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.nn.parameter import is_lazy
 
 from ..board.record import Moment
 from ..distributed import Ranks
@@ -89,8 +90,12 @@ def is_final(trainer: Trainer) -> bool:
 def weights_id(trainer: Trainer) -> tuple[int, bytes]:
     """It changes with each training step, and when other weights are put in."""
     module = trainer.lightning_module
-    tensors = (each for each in chain(module.parameters(), module.buffers()) if each.numel())
-    sums = [each.detach().abs().sum().float().to(module.device) for each in tensors]
+    tensors = (each for each in chain(module.parameters(), module.buffers()) if not is_lazy(each))
+    sums = [
+        each.detach().norm().float().to(module.device)
+        for each in tensors
+        if each.is_floating_point()
+    ]
     return trainer.global_step, torch.stack(sums).cpu().numpy().tobytes() if sums else b""
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +45,17 @@ class ClassMetric(Metric):
         self.num_classes, self.per_class, self.figure = num_classes, per_class, figure
         totals = torch.zeros(num_classes or 1, *shape, dtype=torch.float64)
         self.add_state("totals", totals, dist_reduce_fx="sum")
+
+    def _keep_apart(self, *settings: object) -> None:
+        """A ``MetricCollection`` joins metrics whose states are equal, as all empty ones are."""
+        code = zlib.crc32(repr((type(self).__name__, *settings)).encode())
+        # States are compared with a tolerance, so each digit stands alone.
+        digits = torch.tensor(list(code.to_bytes(4, "big")))
+        self.add_state("settings", digits, dist_reduce_fx="max")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """The sums follow the module's device. In its half precision they would stop growing."""
+        return super()._apply(lambda state: state.to(fn(state).device), *args, **kwargs)
 
     @abstractmethod
     def _from_totals(self, totals: Tensor) -> Tensor | dict[str, Tensor]:

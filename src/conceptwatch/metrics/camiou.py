@@ -59,6 +59,7 @@ class CAMIoU(ClassMetric):
         super().__init__((2, 2), num_classes, per_class, FIGURES, figure, **kwargs)
         check_threshold(threshold)
         self.threshold, self.ignore_index = threshold, ignore_index
+        self._keep_apart(threshold, ignore_index)
         self.add_state("left_out", torch.zeros(2, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(

@@ -63,6 +63,7 @@ class ContextScore(ClassMetric):
         shape = (2,) if num_concepts is None else (num_concepts, 2)
         super().__init__(shape, num_classes, per_class, **kwargs)
         self.num_concepts, self.layer = num_concepts, layer
+        self._keep_apart(layer)
 
     def update(
         self,

@@ -56,6 +56,7 @@ class ConceptFaithfulness(ClassMetric):
         super().__init__((4, 4), num_classes, per_class, FIGURES, figure, **kwargs)
         check_mode(mode)
         self.mode = mode
+        self._keep_apart(mode)
 
     def update(
         self, curves: Tensor, random: Tensor | None = None, labels: Tensor | None = None

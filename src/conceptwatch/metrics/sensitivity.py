@@ -51,6 +51,7 @@ class BackgroundSensitivity(ClassMetric):
         shape = (2,) if num_concepts is None else (num_concepts, 2)
         super().__init__(shape, num_classes, per_class, **kwargs)
         self.num_concepts = num_concepts
+        self._keep_apart()
 
     def update(self, relevance: Tensor, perturbed: Tensor, labels: Tensor | None = None) -> None:
         """Add objects."""

@@ -14,8 +14,9 @@ from ..errors import NoRuleError
 from ..tracing.tape import IMAGE, LAYER, VIEW, WRITE, Node, ancestry, varies
 from .folding import Folding
 from .recipe import Recipe
-from .rules.elementwise import Scaled
+from .rules.elementwise import Scaled, stop
 from .rules.gradient import gradient_step
+from .rules.products import attends_to_constants
 from .rules.registry import RULES, no_rule
 from .rules.step import Step
 from .rules.weighted import weighted_step
@@ -139,6 +140,8 @@ def _has_mass(batch: Tensor) -> bool:
 def _step_for(node: Node, folding: Folding, recipe: Recipe) -> Step:
     if recipe.rule.name == "gradient" and node.operation not in _SAME_UNDER_ALL_RULES:
         return gradient_step(node, recipe)
+    if attends_to_constants(node):
+        return stop(node, recipe)
     if node in folding.layers:
         return weighted_step(folding.layers[node], recipe)
     if node in folding.absorbed:

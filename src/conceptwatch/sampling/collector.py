@@ -43,8 +43,13 @@ class Collector:
         self.names = ClassNames(class_names)
         self._num_classes: int | None = None
         self._is_checked = False
+        self._unreadable: set[bytes | None] = set()
         self._sampler: Sampler | None = None
         self._reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a Trainer may be made during a validation. It gets no sample."""
+        return vars(self) | {"_sampler": None, "_sample": None, "_requests": {}}
 
     def _reset(self) -> None:
         self.left_out: list[str] = []
@@ -65,12 +70,13 @@ class Collector:
             [prediction] = FrozenModel(network, task, device).predict(batch[0])
             self._set_classes(prediction.num_classes)
         readable, errors = self._annotate(batch)
-        if len(errors) > 1 or not readable:
+        self._is_checked = True
+        # One unreadable image may be just that, also in a batch of one. Two are a mistake.
+        self._unreadable |= {fingerprints(batch[position])[0] for position in errors}
+        if len(errors) > 1 or (errors and len(self._unreadable) > 1):
             raise next(iter(errors.values()))
         self.names.require(k for one in readable.values() for k in one.annotations[0].labels)
-        usable = next((one for one in readable.values() if one.images[0].isfinite().all()), None)
-        self._is_checked = True
-        return usable
+        return next((one for one in readable.values() if one.images[0].isfinite().all()), None)
 
     def request(self, user: object, per_class: int, memory_gb: float) -> None:
         """Before the first batch: ``user`` needs this many objects of each class."""
@@ -176,9 +182,10 @@ class Collector:
                 f"{unreadable[0]}"
             )
         if len(lines) == images:
-            raise RuntimeError(" ".join(["The validation had no usable images.", *lines[:1]]))
-        kind, num_classes = next(filter(None, setups))
-        self.task, self.left_out = self.task or kind(), lines
+            kind = SetupError if unreadable else RuntimeError
+            raise kind(" ".join(["The validation had no usable images.", *lines[:1]]))
+        task, num_classes = next(filter(None, setups))
+        self.task, self.left_out = self.task or task(), lines
         self._set_classes(num_classes)
 
 

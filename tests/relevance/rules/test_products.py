@@ -65,3 +65,10 @@ def test_torchs_own_transformer_layer_keeps_relevance():
 def test_a_product_of_two_feature_matrices_is_refused():
     with pytest.raises(cw.NoRuleError, match=r"'bmm' in module '2'.*softmax"):
         Probe(lambda x: x @ x.mT, signed(2, 3, 3))
+
+
+def test_attention_whose_values_are_constants_passes_no_relevance_on():
+    values = torch.rand(5, 6, dtype=torch.float64)
+    probe = Probe(lambda x: x + (x @ x.mT / 2).softmax(-1) @ values, signed(2, 5, 6).abs())
+    x = probe.backward(torch.ones(1, 1, 2, 5, 6, dtype=torch.float64))
+    assert x.min() > 0 and x.max() < 1

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from ...tracing.tape import LAYER, VIEW, Node, varies
+from ...tracing.tape import LAYER, MATRIX_PRODUCTS, VIEW, Node, varies
 from ..recipe import Recipe
 from .elementwise import SQUASHING, Scaled
 from .maps import MatrixProduct
@@ -24,20 +24,31 @@ _SOFT_SWITCHES = frozenset({"tanh", "erf"})
 _RESIZING = frozenset({"upsample_bilinear2d", "upsample_nearest2d", "_upsample_nearest_exact2d"})
 
 
-def origin(node: Node, through: frozenset[str]) -> str:
-    """The operation that made the values of ``node``, looking through those named."""
+def origin(node: Node, through: frozenset[str]) -> Node:
+    """The node that made the values of ``node``, looking through the operations named."""
     while node.operation in through and len(node.inputs) == 1:
         node = node.inputs[0]
-    return node.operation
+    return node
+
+
+def attends_to_constants(node: Node) -> bool:
+    """Whether it is attention with learned values, which then keep the relevance as a bias does."""
+    if node.operation not in MATRIX_PRODUCTS or len(node.inputs) != 1:
+        return False
+    weights = origin(node.inputs[0], _COPIES)
+    if weights.operation not in SQUASHING or not weights.inputs:
+        return False
+    similarities = origin(weights.inputs[0], _COPIES | _ARITHMETIC)
+    return similarities.operation in MATRIX_PRODUCTS and all(map(varies, factors(similarities)))
 
 
 def is_probability(node: Node) -> bool:
     """Whether ``node`` holds the output of a sigmoid or softmax, and not logits."""
-    return origin(node, _COPIES | _RESIZING | {"clamp"}) in SQUASHING
+    return origin(node, _COPIES | _RESIZING | {"clamp"}).operation in SQUASHING
 
 
 def _gate_likeness(node: Node) -> tuple[int, int]:
-    made_by = origin(node, _COPIES | _ARITHMETIC | _RESIZING)
+    made_by = origin(node, _COPIES | _ARITHMETIC | _RESIZING).operation
     layout = zip(node.shape, node.window.strides, strict=True)
     distinct_values = math.prod(size for size, stride in layout if stride)
     return 2 * (made_by in _GATES) + (made_by in _SOFT_SWITCHES), -distinct_values
