@@ -9,8 +9,8 @@ import torch
 from examples.camvid import CamVid
 
 from .camvid_models import trained
-from .planted_bias import trained_model
-from .planted_scenes import CLASSES, CUES, World, materials
+from .planted_models import new_model
+from .planted_scenes import CUED, World, materials
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ def _detector(data: Path, images: int) -> TrainedCase:
     """The planted-bias benchmark's, on real cut-outs, at a middling strength."""
     torch.manual_seed(0)
     random = np.random.default_rng(0)
-    world = World(materials("real", data), "large", dict.fromkeys(CUES, 0.5))
-    model, labels = trained_model("detection", world, random), random.choice(CLASSES, images)
-    pixels, _, boxes = world.scenes(labels, labels, random)
+    world = World(materials("real", data), "plain", "large", dict.fromkeys(CUED, 0.5))
+    model = new_model("detection", world, random)
+    pixels, _, boxes = world.validation(images, random)
+    pixels = pixels / 255
     batches = [
         (pixels[i : i + 1], {k: v[i : i + 1] for k, v in boxes.items()}) for i in range(images)
     ]

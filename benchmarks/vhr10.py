@@ -26,6 +26,8 @@ from examples.camvid import CamVid, read_class_names
 from .timing import machine
 from .watching import validate
 
+MODELS = ["unet", "fcos", "fcos-outlines"]
+
 
 class Boxes(Dataset):
     def __init__(self, folder: Path, outlines: bool):
@@ -69,8 +71,7 @@ def load(data: Path, name: str):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True)
-    choices = ["unet", "fcos", "fcos-outlines"]
-    parser.add_argument("--models", nargs="+", choices=choices, default=choices[:2])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS[:2])
     parser.add_argument("--logdir", default="runs")
     options = parser.parse_args()
     logging.disable(logging.INFO)

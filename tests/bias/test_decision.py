@@ -18,7 +18,11 @@ def status(random, reliance, classes):
     for swaps in CRITERIA.rounds:
         groups = [each[:swaps] for each in (objects, controls, foreigners)]
         risks = CRITERIA.risks(swaps, swaps == 80, classes)
-        result = CRITERIA.status(*clustered_bounds(pairs[:swaps], groups, risks))
+        share, bounds = (
+            1 - np.divide(*pairs[:swaps].sum(0)[::-1]),
+            clustered_bounds(pairs[:swaps], groups, risks),
+        )
+        result = CRITERIA.status("background", share, *bounds, swaps == 80)
         if result != "undecided":
             break
     return result

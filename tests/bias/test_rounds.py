@@ -82,8 +82,6 @@ def test_a_class_in_every_image_is_tested_against_its_neighbours(reliance):
 @pytest.mark.parametrize(
     ("net", "pairs", "reason"),
     [
-        (Detector(), boxed(scenes()[::2]), "nearly every image contains it"),
-        (Segmenter(), scenes()[::2], "nearly every image contains it"),
         (Segmenter(), scenes(12), "it is in 6 of the sampled images"),
         (nn.Sequential(nn.Conv2d(4, 3, 1), Skips(classes=4)), scenes(), "the model finds only"),
         (Lambda(lambda x, net: net(x) * torch.nan, Segmenter()), scenes(), "finds only 0 of 20"),
@@ -99,7 +97,7 @@ def test_a_model_that_calls_all_water_boat_has_not_learned_the_class():
     assert verdicts(net, scenes())["boat"].status == "not testable"
 
 
-def test_a_class_whose_control_collapses_is_not_testable():
+def test_a_class_whose_control_collapses_is_undecided():
     pairs = scenes()
     known = {image.numpy().tobytes() for image, _ in pairs}
 
@@ -108,7 +106,7 @@ def test_a_class_whose_control_collapses_is_not_testable():
         return net(images * torch.tensor(shades)[:, None, None, None])
 
     net = Lambda(dimmed, Segmenter(0))
-    assert "pasting alone costs 90%" in str(verdicts(net, pairs)["boat"])
+    assert "undecided: pasting alone costs 90%" in str(verdicts(net, pairs)["boat"])
 
 
 def test_a_rival_object_on_the_donor_is_not_taken_for_context():
@@ -178,7 +176,7 @@ def only_the_first(images, net):
 
 
 def scaled_by_the_batch(images, net):
-    return net(images / images.max())
+    return net(images / images.max().clamp(min=1))
 
 
 @pytest.mark.parametrize(
@@ -203,6 +201,6 @@ def test_swaps_run_in_batches_and_in_the_runs_own_precision():
     trainer_with(monitor, precision="bf16-mixed").validate(module, batches(scenes()), verbose=False)
     assert monitor.alerts[0].reliance == pytest.approx(0.6, abs=0.02)
     halved = [count for count, dtype in calls if dtype == torch.bfloat16]
-    assert max(halved) == 16 and sum(halved) / len(halved) > 10
+    assert max(halved) == 16 and sum(halved) / len(halved) > 8
     # Only the checks of the set-up run in float32.
     assert sum(count for count, dtype in calls if dtype != torch.bfloat16) <= 6

@@ -1,11 +1,16 @@
+import pytest
 import torch
 
 import conceptwatch as cw
+from conceptwatch.bias.cutouts import estimate_outline, paste
+from conceptwatch.bias.pasting import paste_objects
 from conceptwatch.bias.pixels import covering_shift, fill_smoothly, inpaint, resize_onto
-from conceptwatch.bias.swaps import SwapSpec, paste_objects, replace_neighbours
+from conceptwatch.bias.replacing import replace_regions
+from conceptwatch.bias.swaps import SwapSpec
 from conceptwatch.tasks import Batch, Mask
 
-PASTE, NEIGHBOUR = SwapSpec(b"", b"", b"", 0, 0), SwapSpec(b"", b"", b"", None, None, 2, {1})
+PASTE = SwapSpec("background", b"", b"", b"")
+NEIGHBOUR = SwapSpec("neighbour", b"", b"", b"", neighbour=2, spared={1})
 
 
 def photo(shade, *objects, size=(32, 40), inside=None):
@@ -35,18 +40,18 @@ def test_the_object_arrives_whole_and_nothing_is_left_of_the_donors_own():
         for ground, label, shade in kinds
     )
     swapped = paste_objects([PASTE] * 20, sources, *donors)
-    for side, shade, donor in zip(
-        (swapped.control, swapped.foreign), (0.2, 0.3), donors, strict=True
-    ):
+    assert (
+        swapped.control.annotations[0].boxes.tolist()
+        == swapped.foreign.annotations[0].boxes.tolist()
+    )
+    for side, shade in zip((swapped.control, swapped.foreign), (0.2, 0.3), strict=True):
         for place, (image, moved) in enumerate(zip(side.images, side.annotations, strict=True)):
             region, area = moved.region(0).to_tensor(), sources.annotations[place].areas[0]
             left, top, right, bottom = moved.boxes[0].astype(int)
             assert region.sum() == area == region[top:bottom, left:right].sum()
             assert (image[0, region] == 0.9).all()
-            replaced = donor.annotations[place].region(0)
-            if shade == 0.2 or 1 / 4 <= replaced.area / area <= 4:
-                assert (moved.region(0) & replaced).area
-                torch.testing.assert_close(image[0], torch.where(region, 0.9, shade))
+            assert (moved.region(0) & donors[0].annotations[place].region(0)).area
+            torch.testing.assert_close(image[0], torch.where(region, 0.9, shade))
 
 
 def test_a_swap_does_not_depend_on_the_others_in_its_batch():
@@ -64,13 +69,13 @@ def test_a_neighbour_alone_is_replaced():
     source = photo(0.1, (1, 0.9, 4, 4, 6), (2, 0.5, 6, 8, 10))
     control = photo(0.2, (2, 0.6, 20, 25, 5))
     foreign = photo(0.3, (1, 0.8, 6, 8, 10), (2, 0.7, 0, 0, 5))
-    swapped = replace_neighbours([NEIGHBOUR], source, control, foreign)
+    swapped = replace_regions([NEIGHBOUR], source, control, foreign)
     hole = (source.annotations[0].region(1) - source.annotations[0].region(0)).to_tensor()
     torch.testing.assert_close(swapped.control.images, torch.where(hole, 0.6, source.stacked()))
     torch.testing.assert_close(swapped.foreign.images, torch.where(hole, 0.3, source.stacked()))
     only_neighbour = photo(0.3, (2, 0.7, 0, 0, 40))
     assert swapped.possible == [True]
-    assert replace_neighbours([NEIGHBOUR], source, control, only_neighbour).possible == [False]
+    assert replace_regions([NEIGHBOUR], source, control, only_neighbour).possible == [False]
 
 
 def test_padding_is_neither_taken_from_a_donor_nor_painted_over():
@@ -97,3 +102,30 @@ def test_filling_and_shifting():
     assert torch.equal(filled * known, images * known) and 0 < filled.min() < filled.max() < 1
     hole, wanted = (Mask.from_bounds(b, (32, 40)) for b in ((30, 2, 36, 8), (3, 20, 9, 26)))
     assert wanted.shift(*covering_shift(hole, wanted)).bbox == hole.bbox
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_estimated_outline_is_the_ellipse_and_not_its_box(seed):
+    torch.manual_seed(seed)
+    rows, columns = torch.meshgrid(torch.arange(60), torch.arange(80), indexing="ij")
+    down, across = (int(torch.randint(8, 20, ())) for _ in range(2))
+    shape = ((rows - 29.5) / down) ** 2 + ((columns - 39.5) / across) ** 2 < 1
+    ground = 0.3 + 0.05 * torch.randn(3, 60, 80)
+    image = torch.where(shape, ground + torch.tensor([0.5, 0.1, -0.2])[:, None, None], ground)
+    task, box = cw.Detection(), [40 - across, 30 - down, 40 + across, 30 + down]
+    [own] = task.annotate(
+        task.parse(image[None], [{"boxes": [box], "labels": [1]}]), None
+    ).annotations
+    found = estimate_outline(image, own, 0).to_tensor()
+    assert (found & shape).sum() / (found | shape).sum() > 0.92
+    # An object that looks like its ground is not cut up.
+    assert estimate_outline(ground, own, 0).area == own.areas[0]
+
+
+def test_a_paste_keeps_the_softness_of_the_edge_and_none_of_the_old_ground():
+    region = Mask.from_bounds((4, 4, 8, 8), (12, 12))
+    opacity = 0.3 * region.dilate(1).to_tensor() + 0.7 * region.to_tensor()
+    colour, old, new = torch.eye(3)[..., None, None]
+    background = new.expand(3, 12, 12).clone()
+    paste(old.lerp(colour, opacity), region, (1, -2), background)
+    torch.testing.assert_close(background, new.lerp(colour, opacity.roll((1, -2), (0, 1))))

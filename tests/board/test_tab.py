@@ -27,7 +27,7 @@ NAMES = ["a/b", BOAT, "a|b", "木"]
 
 def train(folder, name, reliances, *monitors):
     torch.manual_seed(0)
-    monitor = cw.ContextBiasMonitor(NAMES, layers="concepts", objects_per_class=4, max_swaps=40)
+    monitor = cw.ContextBiasMonitor(NAMES, layers="concepts", objects_per_class=4, max_swaps=80)
     options = {"max_epochs": len(reliances), "limit_train_batches": 1}
     trainer = trainer_with(
         monitor, *monitors, logger=TensorBoardLogger(folder, name, ""), **options

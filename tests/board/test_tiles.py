@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from conceptwatch.board.colours import colours_of, three_channels
 from conceptwatch.board.tiles import Scene, crop
+from conceptwatch.sampling.colours import colours_of, three_channels
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 9])

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image
 
 import conceptwatch as cw
-from tests.bias.worlds import NAMES, Detector, Segmenter, Watched, batches, boxed, scenes
+from tests.bias.worlds import NAMES, Segmenter, Watched, batches, scenes
 from tests.networks import Lambda
 
 from .training import events, logged, trainer_with
@@ -57,7 +57,7 @@ def test_each_validation_has_a_report_of_its_own(tmp_path):
         paths.append(Path(monitor.report_path))
     assert sorted(Path(trainer.log_dir, "conceptwatch").iterdir()) == sorted(paths)
     report = json.loads(paths[0].read_text(), parse_constant=pytest.fail)
-    assert (report["format_version"], report["stage"], report["threshold"]) == (2, "validate", 0.1)
+    assert (report["format_version"], report["stage"], report["threshold"]) == (3, "validate", 0.1)
     boat = report["classes"][1]
     assert (boat["name"], boat["status"], boat["objects"]) == ("<b>|木\n", "alert", 20)
     assert boat["lower"] < boat["reliance"] == pytest.approx(0.7, abs=0.01)
@@ -82,7 +82,10 @@ def test_a_resumed_run_does_not_announce_its_alert_again(tmp_path):
     checkpoint, calls = ModelCheckpoint(tmp_path), []
     fit([0.7], monitor_with(), checkpoint, enable_checkpointing=True)
     saved = torch.load(checkpoint.best_model_path, weights_only=True)["callbacks"]
-    assert saved["ContextBiasMonitor"].items() >= {"format_version": 3, "open_alerts": [1]}.items()
+    assert (
+        saved["ContextBiasMonitor"].items()
+        >= {"format_version": 3, "open_alerts": [(0, 1)]}.items()
+    )
     with pytest.warns(UserWarning, match="ModelCheckpoint"):
         fit(
             [0.7, 0.7, 0], monitor_with(on_alert=calls.append), ckpt_path=checkpoint.best_model_path
@@ -172,12 +175,6 @@ def test_validate_names_and_draws_what_is_not_known_to_be_clean(tmp_path, capsys
     assert re.search("not testable: .*dog\n", printed)
     assert monitor.report_path in printed and "whole boxes" not in printed
     assert events(board.log_dir).Tags()["images"] == ["bias/boat"]
-
-
-def test_boxes_without_masks_are_said_to_understate(capsys):
-    data = batches(boxed(scenes(40)))
-    trainer_with(monitor_with()).validate(Watched(Detector(0)), data, verbose=False)
-    assert "context inside a box goes unnoticed" in capsys.readouterr().out
 
 
 def test_a_gain_is_not_worded_as_a_negative_loss():

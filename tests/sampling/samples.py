@@ -2,12 +2,13 @@ from conceptwatch.distributed import Ranks
 from conceptwatch.model import read_inputs
 from conceptwatch.sampling.fingerprint import fingerprints
 from conceptwatch.sampling.sampler import Sampler
+from conceptwatch.sampling.store import ImageStore
 
 
 def sample_of(model, images, targets, num_classes):
     """The frozen model, and a sample that has all these images."""
     frozen, batch = read_inputs(model, images, targets, None)
-    batch, sampler = frozen.task.annotate(batch, num_classes), Sampler(len(batch), 1)
+    batch, sampler = frozen.task.annotate(batch, num_classes), Sampler(len(batch), ImageStore(1))
     for key, one in zip(fingerprints(batch), batch, strict=True):
         sampler.add(key, one)
     return frozen, sampler.sample(batch.device, Ranks())

@@ -8,6 +8,7 @@ import conceptwatch as cw
 from conceptwatch.distributed import Ranks
 from conceptwatch.sampling.fingerprint import fingerprints
 from conceptwatch.sampling.sampler import Sampler
+from conceptwatch.sampling.store import ImageStore
 from conceptwatch.tasks.forms import read_images
 
 CPU = torch.device("cpu")
@@ -28,7 +29,7 @@ def offers(count, seed):
 
 
 def sampled(items, per_class=5):
-    sampler = Sampler(per_class, 1)
+    sampler = Sampler(per_class, ImageStore(1))
     for key, one in items:
         sampler.add(key, one)
     return sampler.sample(CPU, Ranks())

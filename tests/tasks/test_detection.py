@@ -204,3 +204,21 @@ def test_masks_follow_resizing_and_padding_inside_the_model(estimator):
     )
     assert result.context["parts.0.cells"][2, 2].item() == pytest.approx(1 / 8)
     assert result.heatmap(2)[16:32, 48:64].sum().item() == pytest.approx(result.objects[2].score)
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_yolo_masks_are_the_outlines(numbered):
+    planes, owners = torch.zeros(3, 4, 4), torch.tensor([0, 2, 2])
+    planes[0, 0, :2], planes[1, 1:3, 1], planes[2, 3, 3] = 1, 1, 1
+    merged = torch.stack([planes[0], 0 * planes[0], planes[1] + 2 * planes[2]])
+    targets = {"batch_idx": owners, "cls": torch.zeros(3, 1), "bboxes": torch.full((3, 4), 0.5)}
+    task = cw.Detection()
+    batch = task.parse(
+        torch.rand(3, 3, 16, 16), targets | {"masks": merged if numbered else planes}
+    )
+    found = [
+        own.to_tensor() for each in task.annotate(batch, None).annotations for own in each.outlines
+    ]
+    assert torch.equal(
+        torch.stack(found), planes.repeat_interleave(4, 1).repeat_interleave(4, 2) > 0
+    )

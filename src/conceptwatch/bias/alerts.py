@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from .decision import WITHOUT_ALERT
 from .verdict import Carrier, Verdict
 
 
@@ -13,12 +14,14 @@ class AlertState:
     """What a run knows of each class from one measurement to the next.
 
     Attributes:
-        open: the labels whose alerts were announced and have not cleared.
+        open: the keys of the verdicts whose alerts were announced and have not cleared.
         latest: the last measurement's verdicts, with its step in ``tested_at``.
     """
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        self.open: set[int] = set(state.get("open_alerts", ()))
+        # Formats 1 and 2 have labels alone.
+        keys = ((0, key) if isinstance(key, int) else key for key in state.get("open_alerts", ()))
+        self.open: set[tuple[int, int]] = {(loader, label) for loader, label in keys}
         self.latest = [
             Verdict(**fields | {"concepts": tuple(Carrier(**c) for c in fields["concepts"])})
             for fields in state.get("verdicts", ())
@@ -28,22 +31,21 @@ class AlertState:
         return {"open_alerts": sorted(self.open), "verdicts": [*map(asdict, self.latest)]}
 
     def update(self, verdicts: Sequence[Verdict], step: int) -> list[Verdict]:
-        """Returns those whose alerts start or clear. A class that is not testable does neither."""
-        changes = [
-            verdict
-            for verdict in verdicts
-            if verdict.status != "not testable"
-            and (verdict.status == "alert") != (verdict.label in self.open)
-        ]
-        self.open ^= {verdict.label for verdict in changes}
+        """Returns those whose alerts start or clear. Only a clean verdict clears one."""
+        changes = [v for v in verdicts if v.status == ("clean" if v.key in self.open else "alert")]
+        self.open ^= {verdict.key for verdict in changes}
         self.latest = [replace(verdict, tested_at=step) for verdict in verdicts]
         return changes
 
 
-def held_open(verdict: Verdict, open_labels: Collection[int], threshold: float) -> Verdict:
-    """An open alert lasts while the estimate is over the threshold, so that it does not flicker."""
-    if verdict.label in open_labels and verdict.status != "alert" and verdict.reliance > threshold:
-        return replace(verdict, status="alert", reason="")
+def held_open(verdict: Verdict, open_keys: Collection[object], threshold: float) -> Verdict:
+    """An open alert lasts while an estimate is over the threshold, so that it does not flicker."""
+    has_phantom = verdict.phantom > threshold
+    is_over = has_phantom or (verdict.reliance > threshold and verdict.test not in WITHOUT_ALERT)
+    if verdict.key in open_keys and verdict.status != "alert" and is_over:
+        return replace(
+            verdict, status="alert", reason="", objects_needed=None, has_phantom=has_phantom
+        )
     return verdict
 
 

@@ -22,10 +22,12 @@ from ..model import FrozenModel, check_module
 from ..network import find_network, own_layers
 from ..relevance.explainer import EstimatorName
 from ..relevance.recipe import Rule, RuleName
-from ..sampling.collector import MEMORY_GB, Collector, check_memory
+from ..sampling.collector import MEMORY_GB, Collector, Groups, check_groups, check_memory
+from ..sampling.step import Step
 from ..tasks import Task
 from ..tasks.infer import check_task
 from ..tasks.names import read_class_names
+from .backgrounds import Source
 from .decision import Criteria, release_check
 from .measurement import BiasMeasurement, BiasSettings
 from .report import write_report
@@ -77,6 +79,8 @@ def audit(
     tolerance: float = 0.25,
     max_swaps: int | None = None,
     seed: int = 0,
+    backgrounds: Source | None = None,
+    groups: Groups | None = None,
     memory_gb: float = MEMORY_GB,
     on_alert: Callable[[Verdict], object] | None = None,
     fail_on_alert: bool = False,
@@ -101,9 +105,10 @@ def audit(
     check_module(model)
     check_task(task)
     check_memory(memory_gb)
+    check_groups(groups)
     settings = BiasSettings.of(
         *(rule, composite, estimator, objects_per_class, top_concepts, concepts, True),
-        *(threshold, tolerance, max_swaps, seed),
+        *(threshold, tolerance, max_swaps, seed, backgrounds),
     )
     assert settings.criteria is not None
     network = find_network(model, None)
@@ -113,21 +118,24 @@ def audit(
     frozen = None
     with (
         private_random_state(device),
-        closing(Collector(task, read_class_names(class_names))) as collector,
+        closing(Collector(task, read_class_names(class_names), groups)) as collector,
     ):
         collector.request(audit, settings.sampled_per_class, memory_gb)
         for number, batch in enumerate(loader):
             if like.dtype in (*HALF_PRECISION, torch.float64):
                 batch = tree_map_only(Tensor, partial(_image_as, like.dtype), batch)
-            if frozen is None and (one := collector.check(network, batch, device)):
-                assert collector.task is not None
-                frozen = FrozenModel(network, collector.task, device)
-                layers, _ = settings.check(frozen, one, layers)
-            collector.add(batch, f"batch {number}", device)
+            if hasattr(model, "validation_step"):
+                batch = tree_map_only(Tensor, lambda each: each.to(device), batch)
+            step = Step(model, network, "validation_step", batch, number)
+            if frozen is None and (one := collector.check(step, device)):
+                assert collector.reader.task is not None
+                frozen = FrozenModel(network, collector.reader.task, device)
+                layers, _ = settings.check(frozen, one, layers, collector.reader)
+            collector.add(step, device)
         sample = collector.sample(device, Ranks(progress=terminal_progress))
         assert frozen is not None
         with isolated(device, exact=False):
-            measured = BiasMeasurement(frozen, sample, collector.names, settings, layers)
+            measured = BiasMeasurement(frozen, sample, collector.reader, settings, layers)
         notes = collector.notes() + measured.notes
     result = AuditResult(
         measured.verdicts, measured.classes(top_concepts), notes, settings.criteria
@@ -136,7 +144,7 @@ def audit(
         if on_alert is not None:
             on_alert(alert)
     if fail_on_alert:
-        release_check(result.verdicts)
+        release_check(result.verdicts, tolerance, None)
     return result
 
 

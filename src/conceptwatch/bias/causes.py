@@ -16,11 +16,12 @@ from ..tasks import Batch, Mask, Match
 from .decision import FIRST_ROUND
 from .donors import Swap
 from .neighbours import surroundings
+from .pasting import plan_paste
 from .pixels import as_floats, as_type, planes
-from .rounds import SwapTest
+from .swap_test import SwapTest
 from .swapper import Swapper
-from .swaps import RIM, plan_paste, widen
-from .verdict import Carrier
+from .swaps import EDGE, widen
+from .verdict import Carrier, TestName
 
 _EXPLAINED_SWAPS = 6
 _SHOWN_SWAPS = 3
@@ -36,6 +37,7 @@ class Evidence:
     ``heatmaps`` has one map for each carrier, on the control.
     """
 
+    test: TestName
     images: Sequence[Tensor]
     regions: Sequence[Mask]
     scores: Sequence[float]
@@ -44,7 +46,7 @@ class Evidence:
 
 def leaned_on(swapper: Swapper, test: SwapTest) -> int | None:
     """The class whose pixels alone, taken from the control, cost at least half of the loss."""
-    if test.neighbour is not None:
+    if test.name in ("neighbour", "rim"):
         return test.neighbour
     swaps = test.swaps[:FIRST_ROUND]
     control, foreign = map(sum, zip(*(swapper.scores[swap] for swap in swaps), strict=True))
@@ -58,13 +60,10 @@ def _suspects(swapper: Swapper, swaps: Sequence[Swap]) -> list[int]:
 
     def shares(swap: Swap) -> list[dict[int, float]]:
         keys = swap.spec.source, swap.spec.control, swap.spec.foreign
-        source, *donors = map(swapper.sample.store.annotation, keys)
-        hole, *moves = plan_paste(swap.spec, source, *donors)
-        region = source.region(swap.object.slot)
-        return [
-            surroundings(donor.resized_to(source), region.shift(*move), hole)
-            for donor, move in zip(donors, moves, strict=True)
-        ]
+        source, *donors = map(swapper.annotation, keys)
+        hole, move = plan_paste(swap.spec, source, *donors)
+        region = source.region(swap.object.slot).shift(*move)
+        return [surroundings(donor.resized_to(source), region, hole) for donor in donors]
 
     oftener: Counter[int] = Counter()
     nearer: dict[int, float] = {}
@@ -84,14 +83,31 @@ def _score_without(swapper: Swapper, swaps: Sequence[Swap], label: int) -> float
         swapped = swapper.compose([swap.spec for swap in own])
         images, holes = swapped.control.stacked(), []
         for swap, placed in zip(own, swapped.control.annotations, strict=True):
-            donor = swapper.sample.store.annotation(swap.spec.control).resized_to(placed)
-            holes.append(widen(donor.region_of([label]), RIM) - placed.region(0))
+            donor = swapper.annotation(swap.spec.control).resized_to(placed)
+            holes.append(widen(donor.region_of([label]), EDGE) - placed.region(0))
         pixels = torch.where(planes(holes, images), swapped.background, as_floats(images))
         changed = replace(swapped.control, images=as_type(pixels, images.dtype))
         return swapper.score(changed, [[0]] * len(own), swapped.possible)
 
     batches = swapper.batches(swaps, lambda swap: swap.spec.source, 2)
     return float(sum(swapper.map(work, batches, "Removing companions")))
+
+
+def predicted_instead(swapper: Swapper, test: SwapTest) -> int | None:
+    """What the model most often sees on the foreign images of the largest losses, if anything."""
+
+    def work(own: list[Swap]) -> Tensor:
+        foreign, task = swapper.compose([swap.spec for swap in own]).foreign, swapper.model.task
+        rows = zip(swapper.model.predict(foreign, False), foreign.annotations, own, strict=True)
+        labels = [
+            task.predicted_label(p, a, swap.slot, swapper.probabilities) for p, a, swap in rows
+        ]
+        return torch.tensor([-1 if label is None else label for label in labels])
+
+    swaps = _largest_losses(swapper, test)[:_EXPLAINED_SWAPS]
+    batches = swapper.batches(swaps, lambda swap: swap.spec.source, 2)
+    [(label, _)] = Counter(swapper.map(work, batches, "Reading predictions")).most_common(1)
+    return None if label < 0 else int(label)
 
 
 def carriers(swapper: Swapper, test: SwapTest, explainer: Explainer) -> tuple[Carrier, ...]:
@@ -140,14 +156,20 @@ def examples(
         images = [one.images[0] for one in batches]
         regions = [b.annotations[0].region(slot) for b, slot in zip(batches, slots, strict=True)]
         scores = swapper.originals[swap.object], *swapper.scores[swap]
-        shown.append(Evidence(images, regions, scores, heatmaps))
+        shown.append(Evidence(test.name, images, regions, scores, heatmaps))
     return shown
 
 
 def _largest_losses(swapper: Swapper, test: SwapTest) -> list[Swap]:
     """One swap an image."""
     first: dict[bytes, Swap] = {}
-    for swap in sorted(test.swaps, key=lambda s: swapper.scores[s][1] - swapper.scores[s][0]):
+
+    def change(swap: Swap) -> float:
+        control, foreign = swapper.scores[swap]
+        return foreign - (swapper.originals[swap.object] if test.name == "synthetic" else control)
+
+    # A missed object makes a poor example.
+    for swap in sorted(test.swaps, key=lambda s: (not swapper.is_detected(s.object), change(s))):
         first.setdefault(swap.object.image, swap)
     return list(first.values())
 

@@ -7,12 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import BiasCheckError, SetupError
-from .verdict import Status, Verdict, alerts_among
+from .verdict import Status, TestName, Verdict, alerts_among
 
 RISK = 0.05
 FIRST_ROUND = 20
 #: With fewer independent images, even a total loss could not be told from chance.
 FEWEST_IMAGES = 8
+FEWEST_GROUPS = 3
+#: Sound classes lose on their worst backgrounds too, but seldom this share of their score.
+WORST_LOSS = 0.4
+#: Sound classes can lose any share in these tests, so they only keep a class from being clean.
+WITHOUT_ALERT = ("place", "synthetic")
 
 
 @dataclass(frozen=True)
@@ -52,18 +57,49 @@ class Criteria:
         lower = sum(count**2 for count in own) / sum(count**2 for count in rounds)
         return RISK * lower / tests, RISK * len(own) / len(rounds)
 
-    def status(self, lower: float, upper: float) -> Status:
-        if lower > self.threshold:
+    def status(
+        self, test: TestName, share: float, lower: float, upper: float, is_last: bool
+    ) -> Status:
+        """An estimate over ``threshold`` may yet become an alert, so it is not clean early."""
+        alert, clean = self.limits(test)
+        if lower > alert:
             return "alert"
-        return "clean" if upper < self.tolerance else "undecided"
+        return "clean" if upper < clean and (is_last or share <= alert) else "undecided"
+
+    def growth(self, test: TestName, share: float, lower: float, upper: float) -> float:
+        """By what factor the objects must grow for a decision, if the estimate stays as it is."""
+        alert, clean = self.limits(test)
+        narrower = [
+            (share - lower) / (share - alert) if share > alert else math.inf,
+            (upper - share) / (clean - share) if share < clean else math.inf,
+        ]
+        return min(narrower) ** 2
+
+    def limits(self, test: TestName) -> tuple[float, float]:
+        """What the lower bound must pass for an alert, and the upper stay under for clean."""
+        if test in WITHOUT_ALERT:
+            return math.inf, self.tolerance
+        if test == "worst backgrounds":
+            return max(WORST_LOSS, self.tolerance), max(WORST_LOSS, self.tolerance)
+        if test in ("phantom", "rim"):
+            # What labels miss of an object, such as its shadow, speaks for it on the control.
+            return (self.threshold + self.tolerance) / 2, self.tolerance
+        return self.threshold, self.tolerance
 
 
-def release_check(verdicts: Sequence[Verdict], failure: str | None = None) -> None:
+def release_check(verdicts: Sequence[Verdict], tolerance: float, failure: str | None) -> None:
     """``failure`` is the fault that left a measurement without verdicts."""
-    if alerts := alerts_among(verdicts):
-        raise BiasCheckError("\n".join(map(str, alerts)))
-    common = [verdict for verdict in verdicts if verdict.images >= FEWEST_IMAGES]
-    untested = [verdict for verdict in common if verdict.status == "not testable"]
-    if 2 * len(untested) >= len(common):
-        reasons = failure or " ".join(map(str, (untested or verdicts)[:8]))
+    suspects = [
+        verdict
+        for verdict in verdicts
+        if verdict.status == "undecided"
+        and not verdict.is_background
+        and any(each > tolerance for each in (verdict.reliance, verdict.loss, verdict.phantom))
+    ]
+    if failed := alerts_among(verdicts) + suspects:
+        raise BiasCheckError("\n".join(map(str, failed)))
+    objects = [verdict for verdict in verdicts if not verdict.is_background]
+    open_ended = [verdict for verdict in objects if verdict.status != "clean"]
+    if 2 * len(open_ended) >= len(objects):
+        reasons = failure or " ".join(map(str, open_ended[:8])) or "No labelled object was seen."
         raise BiasCheckError(f"Too few classes could be tested for context bias. {reasons}")

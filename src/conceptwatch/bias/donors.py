@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import random
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from functools import cache
+from typing import NamedTuple
 
-from ..sampling import ObjectId, Sample
+import numpy as np
+import torch
+
+from ..sampling import ObjectId, Sample, by_image
 from .decision import FEWEST_IMAGES
-from .swaps import SwapSpec
+from .swaps import Kind, SwapSpec, rivals
 
 DONORS_AN_OBJECT = 4
-Item = TypeVar("Item")
+# As a share of the image. Further off, the nearest control gains nothing, and is always the same.
+_NEAR = 0.1
 
 
 class Swap(NamedTuple):
@@ -24,59 +28,115 @@ class Swap(NamedTuple):
     @property
     def slot(self) -> int:
         """In the labels of those two images."""
-        return self.object.slot if self.spec.pasted is None else 0
+        return self.object.slot if self.spec.kind in ("neighbour", "rim") else 0
+
+
+def swap_onto(found: ObjectId, control: ObjectId, foreign: bytes, kind: Kind) -> Swap:
+    spec = SwapSpec(kind, found.image, control.image, foreign, found.slot, control.slot)
+    return Swap(found, spec)
 
 
 class Donors:
     def __init__(self, sample: Sample, seed: int) -> None:
         self._sample, self._seed = sample, seed
-        self._with_class: dict[int, list[bytes]] = {}
-        self._with_others: dict[frozenset[int], list[bytes]] = {}
+        self._with_class, self.with_others = cache(self._images_with), cache(self._images_beyond)
+        self._shuffled, self._table = cache(self._shuffle), cache(self._tabulate)
 
     def is_everywhere(self, label: int) -> bool:
         """Whether too few images lack the class to give it foreign backgrounds."""
         return len(self._sample.lacking[label]) < FEWEST_IMAGES
 
-    def with_others(self, labels: frozenset[int]) -> list[bytes]:
-        """The images that have a class beyond these."""
-        if labels not in self._with_others:
-            infos = self._sample.info.values()
-            self._with_others[labels] = [each.key for each in infos if not each.classes <= labels]
-        return self._with_others[labels]
+    def object_swaps(self, found: ObjectId, kind: Kind = "background") -> list[Swap]:
+        """A control's own object is of a like size, so that little needs erasing.
 
-    def background_swaps(self, found: ObjectId) -> list[Swap]:
-        """The controls' own objects are of a like size, so little of them needs erasing."""
-        sample, area = self._sample, self._sample.area(found)
-        others = [each for each in sample.objects[found.label] if each.image != found.image]
-        others.sort(key=lambda other: abs(math.log(sample.area(other) / area)))
-        alike = others[: max(FEWEST_IMAGES, len(others) // 3)]
-        pairs = self._paired((found.image, found.slot), alike, sample.lacking[found.label])
-        return [
-            Swap(found, SwapSpec(found.image, control.image, foreign, found.slot, control.slot))
-            for control, foreign in pairs
-        ]
+        It also lies near the foreign image's object, so that the pasted one meets what was
+        around both.
+        """
+        objects, area = self._sample.objects[found.label], self._sample.area(found)
+        places, areas, centres = self._table(found.label)
+        by_size = np.abs(np.log(areas / area)).argsort(kind="stable")
+        others = [place for place in by_size.tolist() if objects[place].image != found.image]
+        alike, swaps = others[: max(FEWEST_IMAGES, len(others) // 2)], []
+        self._chance(found).shuffle(alike)
+        for foreign in self._foreigners(found.label, places[found])[: len(alike)]:
+            info, usual = self._sample.info[foreign], self._sample.info[found.image].classes
+            nearest = 0
+            for slot in rivals(info.labels, info.areas, area, usual)[:1]:
+                distances = np.linalg.norm(centres[alike] - info.centres[slot], axis=1)
+                nearest = int(distances.argmin()) if distances.min() < _NEAR else 0
+            swaps.append(swap_onto(found, objects[alike.pop(nearest)], foreign, kind))
+        return swaps
+
+    def phantom_swaps(self, found: ObjectId) -> list[Swap]:
+        foreigners = self._foreigners(found.label, self._table(found.label)[0][found])
+        return [swap_onto(found, found, foreign, "phantom") for foreign in foreigners[:1]]
+
+    def place_swaps(self, found: ObjectId) -> list[Swap]:
+        others = [each for each in self._sample.objects[found.label] if each.image != found.image]
+        donors = self._chance(found).sample(others, min(DONORS_AN_OBJECT, len(others)))
+        return [swap_onto(found, donor, donor.image, "place") for donor in donors]
+
+    def synthetic_swaps(self, found: ObjectId) -> list[Swap]:
+        chance = self._chance(found)
+        seeds = [chance.randbytes(8) for _ in range(2 * DONORS_AN_OBJECT)]
+        return [swap_onto(found, found, seed, "synthetic") for seed in seeds]
 
     def neighbour_swaps(
         self, found: ObjectId, neighbour: int, spared: frozenset[int]
     ) -> list[Swap]:
-        if neighbour not in self._with_class:
-            infos = self._sample.info.values()
-            self._with_class[neighbour] = [each.key for each in infos if neighbour in each.classes]
         controls, foreigners = (
             [image for image in images if image != found.image]
-            for images in (self._with_class[neighbour], self.with_others(spared | {neighbour}))
+            for images in (self._with_class(neighbour), self.with_others(spared | {neighbour}))
         )
         if len(foreigners) < FEWEST_IMAGES:
             foreigners = [image for image in self._sample.info if image != found.image]
+        chance = self._chance((found.image, neighbour))
+        count = min(DONORS_AN_OBJECT, len(controls), len(foreigners))
+        pairs = zip(chance.sample(controls, count), chance.sample(foreigners, count), strict=True)
         return [
-            Swap(found, SwapSpec(found.image, control, foreign, neighbour=neighbour, spared=spared))
-            for control, foreign in self._paired((found.image, neighbour), controls, foreigners)
+            Swap(found, SwapSpec("neighbour", found.image, *pair, 0, 0, neighbour, spared))
+            for pair in pairs
         ]
 
-    def _paired(
-        self, name: object, controls: Sequence[Item], foreigners: Sequence[bytes]
-    ) -> list[tuple[Item, bytes]]:
-        chance = random.Random(repr((self._seed, name)))
-        count = min(DONORS_AN_OBJECT, len(controls), len(foreigners))
-        drawn = chance.sample(controls, count), chance.sample(foreigners, count)
-        return list(zip(*drawn, strict=True))
+    def least_alike(self, label: int) -> tuple[list[ObjectId], list[bytes]]:
+        """The controls and the foreign images, those least like any image of the class first."""
+        controls = [own[0] for own in by_image(self._sample.objects[label]).values()]
+        foreigners = list(self._sample.lacking[label])
+        keys = [each.image for each in controls] + foreigners
+        looks = torch.from_numpy(np.stack([self._sample.info[key].thumbnail for key in keys]))
+        looks = looks.flatten(1).double()
+        distances = torch.cdist(looks, looks[: len(controls)]).fill_diagonal_(torch.inf).amin(1)
+        unlikeness = dict(zip(keys, distances.float().tolist(), strict=True))
+        return (
+            sorted(controls, key=lambda each: -unlikeness[each.image]),
+            sorted(foreigners, key=lambda key: -unlikeness[key]),
+        )
+
+    def _foreigners(self, label: int, place: int) -> Sequence[bytes]:
+        """They take turns, so that few swaps meet many backgrounds."""
+        images = self._shuffled(label)
+        step, count = max(1, len(images) // DONORS_AN_OBJECT), min(DONORS_AN_OBJECT, len(images))
+        return [images[(place + turn * step) % len(images)] for turn in range(count)]
+
+    def _chance(self, name: object) -> random.Random:
+        return random.Random(repr((self._seed, name)))
+
+    def _shuffle(self, label: int) -> list[bytes]:
+        images = self._sample.lacking[label]
+        return self._chance(label).sample(images, len(images))
+
+    def _tabulate(self, label: int) -> tuple[dict[ObjectId, int], np.ndarray, np.ndarray]:
+        """Each object's place in its class, and their areas and centres."""
+        objects, info = self._sample.objects[label], self._sample.info
+        return (
+            {each: place for place, each in enumerate(objects)},
+            np.array([self._sample.area(each) for each in objects]),
+            np.array([info[each.image].centres[each.slot] for each in objects]),
+        )
+
+    def _images_with(self, label: int) -> list[bytes]:
+        return [each.key for each in self._sample.info.values() if label in each.classes]
+
+    def _images_beyond(self, labels: frozenset[int]) -> list[bytes]:
+        """The images that have a class beyond these."""
+        return [each.key for each in self._sample.info.values() if not each.classes <= labels]

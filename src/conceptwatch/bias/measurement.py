@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..concepts.summary import ClassConcepts, ExplainedClass, explain_classes
 from ..errors import NoRuleError, SetupError, require_counts
@@ -14,17 +15,22 @@ from ..network import Layers
 from ..relevance.explainer import EstimatorName, Explainer, Method
 from ..relevance.recipe import Rule, RuleName
 from ..sampling import Sample
+from ..sampling.colours import sample_colours
+from ..sampling.preparation import Preparation
+from ..sampling.reader import BatchReader
 from ..tasks import Batch
-from ..tasks.names import ClassNames, listed
+from ..tasks.names import listed
 from .alerts import held_open
-from .causes import Evidence, carriers, examples, leaned_on
+from .backgrounds import Backgrounds, Source
+from .causes import Evidence, carriers, examples, leaned_on, predicted_instead
+from .combining import decisive
 from .decision import Criteria
 from .rounds import BiasTest
+from .swap_test import SwapTest
 from .swapper import Swapper
 from .verdict import Verdict
 
 OBJECTS_PER_CLASS, MAX_SWAPS = 20, 320
-_BOXES = "whole boxes are swapped, so context inside a box goes unnoticed; instance masks show it"
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class BiasSettings:
     objects_per_class: int
     top_concepts: int
     seed: int
+    backgrounds: Backgrounds | None
 
     @classmethod
     def of(
@@ -51,6 +58,7 @@ class BiasSettings:
         tolerance: float,
         max_swaps: int | None,
         seed: int,
+        backgrounds: Source | None,
     ) -> BiasSettings:
         """From the monitor's arguments with these names."""
         require_counts(top_concepts=top_concepts, objects_per_class=objects_per_class)
@@ -64,6 +72,7 @@ class BiasSettings:
             objects_per_class or OBJECTS_PER_CLASS,
             top_concepts,
             seed,
+            None if backgrounds is None else Backgrounds(backgrounds),
         )
 
     @property
@@ -71,8 +80,12 @@ class BiasSettings:
         swapped = self.criteria.max_swaps // 2 if self.criteria else 0
         return max(swapped, self.objects_per_class if self.method else 0)
 
-    def check(self, model: FrozenModel, one: Batch, layers: Layers) -> tuple[Layers, list[str]]:
+    def check(
+        self, model: FrozenModel, one: Batch, layers: Layers, reader: BatchReader
+    ) -> tuple[Layers, list[str]]:
         """Try them on one image. Returns ``layers`` or the default ones, and their full names."""
+        if self.backgrounds is not None:
+            self.backgrounds.check(one.images[0], next(iter(reader.preparations.values())))
         if self.method is None:
             return layers, []
         explainer = Explainer(model, layers, self.method)
@@ -91,7 +104,7 @@ class BiasMeasurement:
     """Making one runs the model. Alerts in ``held`` stay open on less evidence than starts them.
 
     Attributes:
-        verdicts: one for each labelled class.
+        verdicts: one for each labelled class of each data loader.
         explained: by label, the classes that have concepts.
         explainer: None if there are no concepts.
         notes: what is absent, and why.
@@ -102,30 +115,38 @@ class BiasMeasurement:
         self,
         model: FrozenModel,
         sample: Sample,
-        names: ClassNames,
+        reader: BatchReader,
         settings: BiasSettings,
         layers: Layers,
-        held: Collection[int] = (),
+        held: Collection[tuple[int, int]] = (),
     ) -> None:
         self.sample = sample.narrowed(settings.sampled_per_class)
-        self._names, self._settings = names, settings
+        self._names, self._settings = reader.names, settings
+        self._bias_tests: dict[int, BiasTest] = {}
         self.verdicts: list[Verdict] = []
         self.explained: dict[int, ExplainedClass] = {}
         self.explainer: Explainer | None = None
         self.notes: list[str] = []
         self.swaps = 0
-        if absent := listed(names.beyond(self.sample.objects)):
+        if absent := listed(self._names.beyond(self.sample.objects)):
             self.notes.append(f"no figures for {absent}: not among the validation labels")
         if settings.method is not None:
             with self.sparing_verdicts():
                 self._explain(model, layers, settings.method)
         if settings.criteria is not None:
-            self._test(model, settings.criteria, held)
+            for part in sample.parts or [sample]:
+                loader = part.info[part.images[0]].loader
+                donors = self._with_backgrounds(part, reader.preparations.get(loader))
+                self._test(Swapper(model, donors), loader, settings.criteria, held)
 
     def evidence(self, verdict: Verdict) -> list[Evidence]:
-        """For a verdict that has figures."""
-        test = self._bias_test.decisive[verdict.label]
-        return examples(self._swapper, test, self.explainer, verdict.concepts)
+        """The largest losses and phantoms of a class that has some."""
+        swapper = self._bias_tests[verdict.loader].swapper
+        return [
+            each
+            for test in self._telling(verdict)
+            for each in examples(swapper, test, self.explainer, verdict.concepts)
+        ]
 
     @contextmanager
     def sparing_verdicts(self) -> Iterator[None]:
@@ -172,20 +193,43 @@ class BiasMeasurement:
         """Each explained class with its ``top`` concepts a layer."""
         return [found.summary(self._names[k], top) for k, found in self.explained.items()]
 
-    def _test(self, model: FrozenModel, criteria: Criteria, held: Collection[int]) -> None:
-        self._swapper = Swapper(model, self.sample)
-        self._bias_test = BiasTest(self._swapper, criteria, self._names, self._settings.seed)
-        verdicts = (held_open(v, held, criteria.threshold) for v in self._bias_test.verdicts())
-        self.verdicts = [self._with_causes(v) if v.status == "alert" else v for v in verdicts]
-        self.swaps = len({swap.spec for swap in self._swapper.scores})
-        if self.swaps and not any(each.has_outlines for each in self.sample.info.values()):
-            self.notes.append(_BOXES)
+    def _with_backgrounds(self, sample: Sample, preparation: Preparation | None) -> Sample:
+        count, backgrounds = self._settings.sampled_per_class, self._settings.backgrounds
+        sample = sample.narrowed(count)
+        if backgrounds is None:
+            return sample
+        store = partial(backgrounds.store, sample, count, sample_colours(sample), preparation)
+        objects = [label for label in sample.objects if not sample.is_large(label)]
+        return sample.with_backgrounds(sample.ranks.gather(store)[0], objects)
+
+    def _test(
+        self, swapper: Swapper, loader: int, criteria: Criteria, held: Collection[object]
+    ) -> None:
+        test = BiasTest(swapper, criteria, self._names, self._settings.seed)
+        self._bias_tests[loader] = test
+        verdicts = (held_open(each, held, criteria.threshold) for each in test.verdicts())
+        self.verdicts += [self._with_causes(v) if v.status == "alert" else v for v in verdicts]
+        self.swaps += len({swap.spec for swap in swapper.scores})
+
+    def _telling(self, verdict: Verdict) -> list[SwapTest]:
+        """The tests that speak against a class. A phantom's comes last."""
+        tests = self._bias_tests[verdict.loader].tests[verdict.label]
+        phantoms = [test for test in tests if test.name == "phantom" and verdict.has_phantom]
+        first = decisive(tests)
+        return (
+            phantoms
+            if first is None or (phantoms and first.status != "alert")
+            else [first, *phantoms]
+        )
 
     def _with_causes(self, alert: Verdict) -> Verdict:
-        test = self._bias_test.decisive[alert.label]
-        if (companion := leaned_on(self._swapper, test)) is not None:
+        swapper, test = self._bias_tests[alert.loader].swapper, self._telling(alert)[0]
+        if (companion := leaned_on(swapper, test)) is not None:
             alert = replace(alert, leans_on=self._names[companion])
+        if test.name != "phantom" and (label := predicted_instead(swapper, test)) != alert.label:
+            name = "nothing" if label is None else self._names[label]
+            alert = replace(alert, predicted_instead=name)
         if self.explainer is not None:
             with self.sparing_verdicts():
-                alert = replace(alert, concepts=carriers(self._swapper, test, self.explainer))
+                alert = replace(alert, concepts=carriers(swapper, test, self.explainer))
         return alert

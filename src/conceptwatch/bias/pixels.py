@@ -96,6 +96,12 @@ def texture_from(images: Tensor, wanted: Sequence[Mask], holes: Sequence[Mask]) 
     return fill_smoothly(shift(images, moves), planes(moved, images))
 
 
+def blur_over(images: Tensor, holes: Sequence[Mask], usable: Sequence[Mask]) -> Tensor:
+    """Each hole closed with the ``usable`` colours at its edge."""
+    known = planes([mask - hole for mask, hole in zip(usable, holes, strict=True)], images)
+    return torch.where(planes(holes, images), fill_smoothly(images, known), images)
+
+
 def inpaint(images: Tensor, holes: Sequence[Mask], usable: Sequence[Mask]) -> Tensor:
     """Each hole closed with ``usable`` texture from nearby, tinted to meet its edge."""
     known = [mask - hole for mask, hole in zip(usable, holes, strict=True)]

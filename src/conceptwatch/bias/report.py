@@ -15,7 +15,7 @@ from fsspec.core import url_to_fs
 from .decision import Criteria
 from .verdict import Verdict
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def unused_path(folder: str, stage: str, step: int) -> str:

@@ -3,92 +3,125 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import zip_longest
 
-import numpy as np
-
-from ..functional.reliance import clustered_bounds
-from ..metrics import ContextReliance
 from ..sampling import ObjectId, by_image
 from ..tasks.names import ClassNames
-from .decision import FEWEST_IMAGES, FIRST_ROUND, Criteria
+from .combining import combine
+from .decision import FEWEST_GROUPS, FEWEST_IMAGES, FIRST_ROUND, RISK, Criteria
 from .donors import Donors, Swap
+from .groups import scenes_of
 from .neighbours import surroundings
+from .swap_test import SwapTest
 from .swapper import Swapper
 from .verdict import Verdict
+from .worst import Search
 
 NEIGHBOURS_A_CLASS = 2
 # A class counts as learned once the model finds this share of its objects.
 _LEARNED = 0.25
-# If the controls keep less of the original score, the swap measures its own seams.
-_CONTROL_KEEPS = 0.25
-_FEW_NEIGHBOURS = "nearly every image contains it, and too few have a neighbour to replace"
-
-
-@dataclass
-class SwapTest:
-    """One class against foreign backgrounds, or against one ``neighbour``."""
-
-    label: int
-    neighbour: int | None
-    candidates: Sequence[ObjectId]
-    swaps_of: Callable[[ObjectId], list[Swap]]
-    swaps: list[Swap] = field(default_factory=list)
-    result: Verdict | None = None
-    obstacle: str = ""
-    finished: bool = False
 
 
 class BiasTest:
-    """``decisive`` has, for each class with figures, the test that gave its verdict."""
+    """For the sample of one data loader. ``tests`` has each class's, once it has its verdict."""
 
     def __init__(self, swapper: Swapper, criteria: Criteria, names: ClassNames, seed: int) -> None:
-        self._swapper, self._sample = swapper, swapper.sample
+        self.swapper, self._sample = swapper, swapper.sample
         self._criteria, self._names, self._donors = criteria, names, Donors(swapper.sample, seed)
+        self._scenes = scenes_of(self._sample.info)
         self._obstacles: dict[int, str] = {}
-        self.decisive: dict[int, SwapTest] = {}
+        self.tests: dict[int, list[SwapTest]] = {}
 
     def verdicts(self) -> list[Verdict]:
         """One for each labelled class."""
-        planned = self._plan(self._common_labels())
-        running = [test for own in planned.values() for test in own]
-        count = len(running)
+        self.tests = self._plan(self._common_labels())
+        self._run([test for own in self.tests.values() for test in own])
+        # What follows looks for the biases that a mean over pasted objects cannot show.
+        quiet = [
+            own[0]
+            for own in self.tests.values()
+            if own[0].name == "background" and own[0].status in ("clean", "undecided")
+        ]
+        swaps_of = cache(partial(self._donors.object_swaps, kind="rim"))
+        self._add([SwapTest("rim", test.label, test.candidates, swaps_of) for test in quiet])
+        self._search([t for t in quiet if self.tests[t.label][-1].status != "alert"])
+        return list(map(self._verdict, self._sample.objects))
+
+    def _add(self, tests: Sequence[SwapTest]) -> None:
+        for test in tests:
+            test.is_for_alert = self.tests[test.label][0].status != "clean"
+            self.tests[test.label].append(test)
+        self._run(tests)
+
+    def _run(self, tests: Sequence[SwapTest]) -> None:
+        criteria, count = self._criteria, len(self.tests)
+        for swaps in criteria.rounds:
+            tests = [test for test in tests if not test.finished]
+            self.swapper.score_originals(
+                {o for t in tests for o in t.candidates[:swaps]} - self.swapper.originals.keys()
+            )
+            queues = [self._queue(test, swaps) for test in tests]
+            self.swapper.score_swaps(swap for queue in queues for swap in queue[:swaps])
+            for test, queue in zip(tests, queues, strict=True):
+                has_more = max(len(queue), len(test.candidates)) > swaps
+                is_last = swaps == criteria.max_swaps or not has_more
+                risks = criteria.risks(swaps, is_last, count)
+                test.judge(queue[:swaps], self.swapper, self._scenes, criteria, risks, is_last)
+
+    def _search(self, tests: Sequence[SwapTest]) -> None:
+        shared = self._donors, self.swapper, self._scenes
+        searches = running = [Search(test, self._found(test), *shared) for test in tests]
+        risk = RISK / max(1, len(self.tests))
         for swaps in self._criteria.rounds:
-            self._find(running, swaps)
-            queues = [self._queue(test, swaps) for test in running]
-            self._swapper.score_swaps(swap for queue in queues for swap in queue[:swaps])
-            for test, queue in zip(running, queues, strict=True):
-                has_more = len(queue) > swaps or self._unseen(test)
-                is_last = swaps == self._criteria.max_swaps or not has_more
-                self._judge(test, queue[:swaps], self._criteria.risks(swaps, is_last, count))
-                test.finished |= is_last
-            running = [test for test in running if not test.finished]
-        return [self._verdict(label, planned.get(label, [])) for label in self._sample.objects]
+            self.swapper.score_swaps(swap for each in running for swap in each.queue[:swaps])
+            running = [each for each in running if each.is_suspicious and each.chance > risk]
+        suspects = [each for each in searches if each.is_suspicious]
+        confirmations = [each.confirmation() for each in suspects]
+        self._add(confirmations)
+        for search, test in zip(suspects, confirmations, strict=True):
+            if test.status == "alert" and search.chance > risk:
+                test.status = "undecided"
+                test.obstacle = (
+                    f"it loses {test.share:.0%} on a few backgrounds, too few to rule out chance; "
+                    "a decision needs more varied images that lack it"
+                )
 
     def _common_labels(self) -> list[int]:
         for label, objects in self._sample.objects.items():
-            if (count := len(by_image(objects))) < FEWEST_IMAGES:
-                reason = f"it is in {count} of the sampled images, and {FEWEST_IMAGES} are needed"
+            images = by_image(objects)
+            groups = {self._sample.info[key].group for key in images}
+            if len(images) < FEWEST_IMAGES:
+                self._obstacles[label] = (
+                    f"it is in {len(images)} of the sampled images, and {FEWEST_IMAGES} are needed"
+                )
+            elif None not in groups and len(groups) < FEWEST_GROUPS:
+                reason = f"it is in {len(groups)} of the groups, and {FEWEST_GROUPS} are needed"
                 self._obstacles[label] = reason
         return [label for label in self._sample.objects if label not in self._obstacles]
 
     def _plan(self, labels: Sequence[int]) -> dict[int, list[SwapTest]]:
-        swaps_of = cache(self._donors.background_swaps)
-        tests = [SwapTest(k, None, self._sample.objects[k], swaps_of) for k in labels]
+        donors, objects = self._donors, self._sample.objects
+        swaps_of = cache(donors.object_swaps)
+        tests = [SwapTest("background", label, objects[label], swaps_of) for label in labels]
         self._find(tests, FIRST_ROUND)
         tests = [test for test in tests if self._is_learned(test)]
-        everywhere = [test for test in tests if self._donors.is_everywhere(test.label)]
+        everywhere = [test for test in tests if donors.is_everywhere(test.label)]
         found = self._sample.ranks.map(self._neighbours, everywhere, "Finding neighbours")
         neighbours = {test.label: near for test, near in zip(everywhere, found, strict=True)}
         planned = {test.label: [test] for test in tests}
-        for label, near in neighbours.items():
-            planned[label] = [self._against(label, other, neighbours) for other in near]
-            if not near:
-                reason = "nearly every image contains it, and no other class is often beside it"
-                self._obstacles[label] = reason
+        for label, own in planned.items():
+            if label in neighbours:
+                own[:] = [self._against(label, other, neighbours) for other in neighbours[label]]
+                own.append(SwapTest("synthetic", label, objects[label], donors.synthetic_swaps))
+            if self._sample.is_large(label):
+                continue
+            if label in neighbours:
+                own.append(SwapTest("place", label, objects[label], cache(donors.place_swaps)))
+            else:
+                own.append(SwapTest("phantom", label, objects[label], donors.phantom_swaps))
         return planned
 
     def _is_learned(self, test: SwapTest) -> bool:
@@ -122,13 +155,13 @@ class BiasTest:
         info = self._sample.info
         candidates = [o for o in self._sample.objects[label] if neighbour in info[o.image].classes]
         swaps_of = partial(self._donors.neighbour_swaps, neighbour=neighbour, spared=spared)
-        return SwapTest(label, neighbour, candidates, cache(swaps_of))
+        return SwapTest("neighbour", label, candidates, cache(swaps_of), neighbour)
 
     def _found(self, test: SwapTest) -> list[ObjectId]:
-        return list(filter(self._swapper.is_detected, test.candidates))
+        return list(filter(self.swapper.is_detected, test.candidates))
 
     def _unseen(self, test: SwapTest) -> list[ObjectId]:
-        return [each for each in test.candidates if each not in self._swapper.originals]
+        return [each for each in test.candidates if each not in self.swapper.originals]
 
     def _find(self, tests: Sequence[SwapTest], count: int) -> None:
         """Look at objects until each test has ``count`` that the model finds, or none are left."""
@@ -138,7 +171,7 @@ class BiasTest:
             if not self._is_hopeless(test)
             for each in self._unseen(test)[: max(0, count - len(self._found(test)))]
         ]:
-            self._swapper.score_originals(wanted)
+            self.swapper.score_originals(wanted)
 
     def _is_hopeless(self, test: SwapTest) -> bool:
         """Whether the model found so few of a round's objects that it has not learned the class."""
@@ -146,61 +179,29 @@ class BiasTest:
         return seen >= FIRST_ROUND and len(self._found(test)) < seen * _LEARNED / 4
 
     def _queue(self, test: SwapTest, count: int) -> list[Swap]:
-        """Every object has a first donor before any has a second. Earlier swaps stay."""
-        by_object = map(test.swaps_of, self._found(test)[: count + 1])
+        """Every object has a first donor before any has a second. Earlier swaps stay.
+
+        Missed objects take part. The found ones owe some of their score to a lucky background.
+        """
+        originals = self.swapper.originals
+        by_object = (test.swaps_of(o) for o in test.candidates[:count] if originals[o] >= 0)
         in_turn = (swap for turn in zip_longest(*by_object) for swap in turn if swap)
         return list(dict.fromkeys([*test.swaps, *in_turn]))
 
-    def _judge(self, test: SwapTest, swaps: list[Swap], risks: tuple[float, float]) -> None:
-        test.swaps = [swap for swap in swaps if np.isfinite(self._swapper.scores[swap]).all()]
-        test.result, test.finished = None, True
-        objects = {swap.object for swap in test.swaps}
-        if len(by_image(objects)) < FEWEST_IMAGES:
-            not_finite = "the model's scores on the swapped images are NaN or infinite"
-            test.obstacle = not_finite if test.neighbour is None else _FEW_NEIGHBOURS
-            return
-        table = self._swapper.table(test.swaps)
-        if (kept := float(table.control.sum() / table.original.sum())) < _CONTROL_KEEPS:
-            test.obstacle = f"pasting alone costs {1 - kept:.0%} of its score"
-            return
-        reliance = ContextReliance(sync_on_compute=False)
-        reliance.update(table)
-        pairs = np.array([self._swapper.scores[swap] for swap in test.swaps])
-        keys = ((spec.source, spec.control, spec.foreign) for _, spec in test.swaps)
-        lower, upper = clustered_bounds(pairs, list(zip(*keys, strict=True)), risks)
-        test.result = replace(
-            self._blank_verdict(test.label),
-            status=self._criteria.status(lower, upper),
-            reliance=float(reliance.compute()),
-            lower=lower,
-            upper=upper,
-            objects=len(objects),
-            swaps=len(test.swaps),
+    def _verdict(self, label: int) -> Verdict:
+        objects = self._sample.objects[label]
+        blank = Verdict(
+            label,
+            self._names[label],
+            "not testable",
+            images=len(by_image(objects)),
+            loader=self._sample.info[objects[0].image].loader,
+            is_background=self._sample.is_large(label) and self._is_in_most_images(label),
         )
-        test.finished = test.result.status != "undecided"
+        if label in self._obstacles:
+            return replace(blank, reason=self._obstacles[label])
+        return combine(blank, self.tests[label], self._criteria, self._names)
 
-    def _verdict(self, label: int, tests: Sequence[SwapTest]) -> Verdict:
-        results = [(test.result, test) for test in tests if test.result is not None]
-        if not results:
-            reason = tests[0].obstacle if tests else self._obstacles[label]
-            return replace(self._blank_verdict(label), reason=reason)
-        order = ("alert", "undecided", "clean")
-        results.sort(key=lambda pair: (order.index(pair[0].status), -pair[0].reliance))
-        verdict, self.decisive[label] = results[0]
-        neighbours = tuple(self._names[t.neighbour] for _, t in results if t.neighbour is not None)
-        verdict = replace(verdict, neighbours=neighbours)
-        for other in tests:
-            if verdict.status == "clean" and other.obstacle not in ("", _FEW_NEIGHBOURS):
-                assert other.neighbour is not None
-                reason = f"against {self._names[other.neighbour]}, {other.obstacle}"
-                return replace(verdict, status="undecided", reason=reason)
-        if verdict.status != "undecided":
-            return verdict
-        needs = (
-            "a higher max_swaps" if verdict.swaps == self._criteria.max_swaps else "more objects"
-        )
-        return replace(verdict, reason=f"a decision needs {needs}")
-
-    def _blank_verdict(self, label: int) -> Verdict:
-        images = len(by_image(self._sample.objects[label]))
-        return Verdict(label, self._names[label], "not testable", images=images)
+    def _is_in_most_images(self, label: int) -> bool:
+        images = self._sample.images
+        return 2 * sum(label in self._sample.info[key].classes for key in images) > len(images)

@@ -17,6 +17,7 @@ from ..model import read_inputs
 from ..sampling.collector import MEMORY_GB
 from ..sampling.fingerprint import fingerprints
 from ..sampling.sampler import Sampler
+from ..sampling.store import ImageStore
 from ..tasks import Task
 from .donors import Donors
 from .swapper import Swapper
@@ -53,7 +54,8 @@ def swap_backgrounds(
     batch = frozen.task.annotate(batch, next(frozen.predict(batch[0], exact=False)).num_classes)
     everything = max(len(batch), sum(len(each.labels) for each in batch.annotations))
     places: dict[bytes, int] = {}
-    with closing(Sampler(everything, MEMORY_GB)) as sampler, isolated(batch.device, exact=False):
+    with closing(ImageStore(MEMORY_GB)) as store, isolated(batch.device, exact=False):
+        sampler = Sampler(everything, store)
         for place, key in enumerate(fingerprints(batch)):
             if key is None:
                 raise SetupError(f"Image {place} has NaN or infinite pixels. Leave it out.")
@@ -62,7 +64,7 @@ def swap_backgrounds(
         sample = sampler.sample(batch.device, Ranks())
         swapper, donors = Swapper(frozen, sample), Donors(sample, seed)
         objects = sorted(sample.first_objects(everything), key=lambda o: (places[o.image], o.slot))
-        swaps = [swap for each in objects for swap in donors.background_swaps(each)[:1]]
+        swaps = [swap for each in objects for swap in donors.object_swaps(each)[:1]]
         swapper.score_originals([swap.object for swap in swaps])
         swaps = [swap for swap in swaps if swapper.is_detected(swap.object)]
         swapper.score_swaps(swaps)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -14,9 +14,12 @@ from ..model import FrozenModel
 from ..relevance.recording import records_probabilities
 from ..sampling import ObjectId, Sample, by_image
 from ..sampling.sample import group_by
-from ..tasks import Batch
+from ..tasks import Annotation, Batch, Mask
+from .cutouts import estimate_outline
 from .donors import Swap
-from .swaps import SwappedImages, SwapSpec, paste_objects, replace_neighbours
+from .pasting import paste_objects, paste_on_synthetic
+from .replacing import replace_regions
+from .swaps import SwappedImages, SwapSpec
 
 Item = TypeVar("Item")
 
@@ -25,7 +28,7 @@ class Swapper:
     """The score table of one measurement. The model runs in the run's own precision.
 
     Attributes:
-        originals: each object's score on its own image, or NaN if the model does not detect it.
+        originals: each object's score on its own image.
         scores: each swap's control and foreign score. NaN if the swap cannot be made.
     """
 
@@ -33,6 +36,8 @@ class Swapper:
         self.model, self.sample = model, sample
         self.originals: dict[ObjectId, float] = {}
         self.scores: dict[Swap, tuple[float, float]] = {}
+        self._detected: set[ObjectId] = set()
+        self._outlines: dict[tuple[bytes, int], Mask] = {}
         self._objects = by_image(each for own in sample.objects.values() for each in own)
 
         def prepare() -> bool:
@@ -43,23 +48,27 @@ class Swapper:
         self.probabilities = any(sample.ranks.gather(prepare))
 
     def is_detected(self, found: ObjectId) -> bool:
-        return self.originals.get(found, math.nan) > 0
+        return found in self._detected
 
     def score_originals(self, objects: Collection[ObjectId]) -> None:
         """Add these objects to ``originals``, and the others in their images."""
         task, images = self.model.task, sorted(by_image(objects))
 
         def work(keys: Sequence[bytes]) -> Tensor:
-            batch, scores = self.sample.load(keys), []
+            batch, scores = self.load(keys), []
             predictions = self.model.predict(batch, exact=False)
             for key, annotation, found in zip(keys, batch.annotations, predictions, strict=True):
                 given = found, annotation, [o.slot for o in self._objects[key]], self.probabilities
-                scores.append(task.score(*given).where(task.is_detected(*given), torch.nan))
+                scores.append(torch.stack([task.score(*given), task.is_detected(*given)], 1))
             return torch.cat(scores)
 
         batches = self.batches(images, lambda key: key, 1)
         found = (each for keys in batches for key in keys for each in self._objects[key])
-        self.originals |= zip(found, self.map(work, batches, "Finding objects"), strict=True)
+        rows = zip(found, self.map(work, batches, "Finding objects"), strict=True)
+        for each, (score, is_detected) in rows:
+            self.originals[each] = score
+            if is_detected and score > 0:
+                self._detected.add(each)
 
     def score_swaps(self, swaps: Iterable[Swap]) -> None:
         """Add to ``scores``."""
@@ -74,11 +83,13 @@ class Swapper:
                 control.as_list,
             )
             slots = [[swap.slot for swap in by_spec[spec]] for spec in specs]
-            scores = self.score(both, 2 * slots, [*swapped.possible] * 2)
-            return scores.view(2, -1).T
+            if specs[0].kind == "synthetic":
+                scores = self.score(foreign, slots, swapped.possible)
+                return scores.where(~self._shows_object(control), torch.nan)[:, None].expand(-1, 2)
+            return self.score(both, 2 * slots, [*swapped.possible] * 2).view(2, -1).T
 
-        pasting, replacing = ([s for s in by_spec if (s.pasted is None) == kind] for kind in (0, 1))
-        batches = [b for own in (pasting, replacing) for b in self.batches(own, _source_of, 2)]
+        kinds = group_by(by_spec, lambda spec: spec.kind).values()
+        batches = [each for own in kinds for each in self.batches(own, _source_of, 2)]
         rows = (swap for specs in batches for spec in specs for swap in by_spec[spec])
         pairs = map(tuple, self.map(work, batches, "Swapping backgrounds"))
         self.scores |= zip(rows, pairs, strict=True)
@@ -98,12 +109,51 @@ class Swapper:
             ]
         )
 
+    def _shows_object(self, backgrounds: Batch) -> Tensor:
+        """A background that the model takes for the object is none. For a setting that is usual."""
+        pairs = zip(self.model.predict(backgrounds, False), backgrounds.annotations, strict=True)
+        return torch.stack(
+            [
+                self.model.task.shows_class(found, own, self.probabilities)
+                & (not self.sample.is_large(own.labels[0]))
+                for found, own in pairs
+            ]
+        )
+
+    def annotation(self, key: bytes) -> Annotation:
+        return self.sample.store.annotation(key).within(self.sample.info[key].unpadded)
+
+    def load(self, keys: Sequence[bytes]) -> Batch:
+        """Unlike the sample's own, these annotations know the padding that no mask marked."""
+        batch, info = self.sample.load(keys), self.sample.info
+        pairs = zip(keys, batch.annotations, strict=True)
+        return replace(batch, annotations=[own.within(info[key].unpadded) for key, own in pairs])
+
     def compose(self, specs: Sequence[SwapSpec]) -> SwappedImages:
         """For swaps of one kind whose sources have one size."""
-        keys = [key for spec in specs for key in (spec.source, spec.control, spec.foreign)]
-        batch = self.sample.load(keys)
-        make = replace_neighbours if specs[0].pasted is None else paste_objects
-        return make(specs, batch[0::3], batch[1::3], batch[2::3])
+        kind, pasted = specs[0].kind, [(spec.source, spec.slot) for spec in specs]
+        if kind == "synthetic":
+            sources = self.load([spec.source for spec in specs])
+            return paste_on_synthetic(specs, self._outlined(sources, pasted))
+        batch = self.load([key for s in specs for key in (s.source, s.control, s.foreign)])
+        sources, controls, foreigners = batch[0::3], batch[1::3], batch[2::3]
+        if kind not in ("phantom", "neighbour"):
+            sources = self._outlined(sources, pasted)
+        if kind == "rim":
+            controls = self._outlined(controls, [(spec.control, spec.replaced) for spec in specs])
+        make = replace_regions if kind in ("neighbour", "rim") else paste_objects
+        return make(specs, sources, controls, foreigners)
+
+    def _outlined(self, batch: Batch, objects: Sequence[tuple[bytes, int]]) -> Batch:
+        """With an outline for one object of each image. A box would bring its background along."""
+        annotations = []
+        for (key, slot), image, own in zip(objects, batch.images, batch.annotations, strict=True):
+            if own.outlines[slot] is None:
+                if (key, slot) not in self._outlines:
+                    self._outlines[key, slot] = estimate_outline(image, own, slot)
+                own = own.with_outline(slot, self._outlines[key, slot])
+            annotations.append(own)
+        return replace(batch, annotations=annotations)
 
     def table(self, swaps: Sequence[Swap], places: Sequence[int] | None = None) -> SwapScores:
         """These rows as ``ContextReliance`` takes them. ``places`` numbers their source images."""

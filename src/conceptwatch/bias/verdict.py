@@ -8,6 +8,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["alert", "clean", "undecided", "not testable"]
+TestName = Literal[
+    "background", "worst backgrounds", "rim", "neighbour", "place", "synthetic", "phantom"
+]
+WHERE = {
+    "worst backgrounds": "on the worst foreign backgrounds",
+    "rim": "when what touches it is replaced",
+    "place": "at other places",
+    "synthetic": "on synthetic backgrounds",
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Verdict:
         name: its name.
         status: ``"alert"``, ``"clean"``, ``"undecided"`` or ``"not testable"``.
         reliance: the share of its score that the class loses out of context.
-        lower: the lower bound. Those of all classes and rounds hold together at 95 %.
+        lower: the lower bound. Those of all classes and rounds of a test hold together at 95 %.
         upper: the upper bound, which holds at 95 % over all rounds.
         images: how many of the sampled images have the class.
         objects: how many objects were swapped.
@@ -44,6 +53,21 @@ class Verdict:
         reason: why the class is undecided or not testable.
         tested_at: None if it is from the latest validation. If that was not measured, the step of
             the last one that was.
+        loader: the index of its data loader.
+        test: which test gave ``reliance``: ``"background"``, ``"worst backgrounds"``, ``"rim"``,
+            ``"neighbour"``, ``"place"`` or ``"synthetic"``.
+        loss: the share of its original score that it loses on foreign or synthetic backgrounds,
+            the cost of pasting included.
+        phantom: the share of its score that its surroundings bring up once it is erased.
+        phantom_lower: the lower bound of that.
+        phantom_upper: the upper bound.
+        has_phantom: whether that is an alert.
+        predicted_instead: for an alert, the class that the model most often takes it for where it
+            loses the most. ``"nothing"`` if it sees none there, and None if it is only less sure.
+        objects_needed: for an undecided class, about how many more objects would decide it. None
+            if more would not.
+        is_background: whether it covers much of most images. The release check needs no decision
+            for such a class.
     """
 
     label: int
@@ -60,6 +84,25 @@ class Verdict:
     concepts: tuple[Carrier, ...] = ()
     reason: str = ""
     tested_at: int | None = None
+    loader: int = 0
+    test: TestName = "background"
+    loss: float = math.nan
+    phantom: float = math.nan
+    phantom_lower: float = math.nan
+    phantom_upper: float = math.nan
+    has_phantom: bool = False
+    predicted_instead: str | None = None
+    objects_needed: int | None = None
+    is_background: bool = False
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """The loader and the label, which tell it from the other verdicts of a measurement."""
+        return self.loader, self.label
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} (loader {self.loader})" if self.loader else self.name
 
     @property
     def has_figures(self) -> bool:
@@ -72,27 +115,42 @@ class Verdict:
 
     @property
     def interval(self) -> str:
-        lower = f"{round(100 * self.lower)}%" if self.lower > -1 else "under -100%"
-        return f"{lower} to {round(100 * self.upper)}%"
+        return _interval(self.lower, self.upper)
 
     def __str__(self) -> str:
-        if not self.has_figures:
-            return f"{self.name} is {self.status}: {self.note}."
-        where = f"when {self.neighbours[0]} is replaced" if self.neighbours else "out of context"
-        loss = f"{percent}%" if (percent := round(100 * self.reliance)) >= 0 else "none"
-        text = (
-            f"{self.name} loses {loss} of its score {where} "
-            f"({self.interval}, {self.objects} objects)"
-        )
+        parts = [self._reliance_text()] if self.has_figures else []
+        if self.has_phantom:
+            bounds = _interval(self.phantom_lower, self.phantom_upper)
+            parts.append(
+                f"{'it' if parts else self.title} is a phantom of its surroundings, which alone "
+                f"bring up {self.phantom:.0%} of its score ({bounds})"
+            )
+        if not parts:
+            return f"{self.title} is {self.status}: {self.note}."
         if self.leans_on is not None and not self.neighbours:
-            text += f"; it leans on {self.leans_on}"
+            parts.append(f"it leans on {self.leans_on}")
+        if self.predicted_instead is not None:
+            parts.append(f"the model predicts {self.predicted_instead} instead")
         if self.concepts:
             named = ", ".join(f"{each.layer} #{each.index}" for each in self.concepts)
-            text += f"; the background concepts that carry it: {named}"
-        return f"{text}; {self.note}." if self.note else f"{text}."
+            parts.append(f"the background concepts that carry it: {named}")
+        return "; ".join(filter(None, [*parts, self.note])) + "."
+
+    def _reliance_text(self) -> str:
+        where = WHERE.get(self.test, "out of context")
+        if self.neighbours:
+            where = f"when {self.neighbours[0]} is replaced"
+        loss = f"{percent}%" if (percent := round(100 * self.reliance)) >= 0 else "none"
+        figures = f"{self.interval}, {self.objects} objects"
+        return f"{self.title} loses {loss} of its score {where} ({figures})"
+
+
+def _interval(lower: float, upper: float) -> str:
+    start = f"{round(100 * lower)}%" if lower > -1 else "under -100%"
+    return f"{start} to {round(100 * upper)}%"
 
 
 def alerts_among(verdicts: Iterable[Verdict]) -> list[Verdict]:
     """The largest reliance first."""
     alerts = (verdict for verdict in verdicts if verdict.status == "alert")
-    return sorted(alerts, key=lambda alert: -alert.reliance)
+    return sorted(alerts, key=lambda alert: -alert.reliance if alert.has_figures else 0)

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import get_args
 
 from ..bias.causes import Evidence
-from ..bias.verdict import Status, Verdict, alerts_among
+from ..bias.verdict import Status, TestName, Verdict, alerts_among
+from ..sampling.colours import Colours
 from ..tasks.names import listed
-from .colours import Colours
 from .summaries import Summaries
 from .tables import verdict_rows
 from .text import markdown, markdown_table, tag
 from .tiles import Row, Scene, sheet
 
 _MOST_SPELLED_OUT = 5
+# Under the control and the foreign image. One with no caption is not shown.
+_CAPTIONS = {
+    "background": ("usual background", "foreign background"),
+    "worst backgrounds": ("worst usual background", "worst foreign background"),
+    "rim": ("usual rim", "foreign rim"),
+    "neighbour": ("other {}", "no {}"),
+    "place": ("usual place", "other place"),
+    "synthetic": ("", "synthetic background"),
+    "phantom": ("erased", "same hole elsewhere"),
+}
 _COUNT_TAGS = dict(
     zip(get_args(Status), ("alerts", "clean", "undecided", "not_testable"), strict=True)
 )
@@ -26,7 +37,10 @@ def add_verdicts(summaries: Summaries, verdicts: Sequence[Verdict], news: Sequen
     counts = Counter(verdict.status for verdict in verdicts)
     tested = [verdict for verdict in verdicts if verdict.has_figures]
     summaries.scalars |= {tag("bias", name): counts[status] for status, name in _COUNT_TAGS.items()}
-    summaries.scalars |= {tag("bias", "reliance", each.name): each.reliance for each in tested}
+    summaries.scalars |= {_tag(each, "reliance"): each.reliance for each in tested}
+    summaries.scalars |= {
+        _tag(each, "phantom"): each.phantom for each in verdicts if not math.isnan(each.phantom)
+    }
     summaries.parts["verdicts"] = [
         asdict(verdict) | {"message": str(verdict)} for verdict in verdicts
     ]
@@ -44,48 +58,64 @@ def add_verdicts(summaries: Summaries, verdicts: Sequence[Verdict], news: Sequen
 
 
 def undecided_among(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    """Those with figures, the largest reliance first."""
-    tested = [each for each in verdicts if each.status == "undecided" and each.has_figures]
-    return sorted(tested, key=lambda verdict: -verdict.reliance)
+    """The largest reliance first, and those with none last."""
+    undecided = [each for each in verdicts if each.status == "undecided"]
+    return sorted(undecided, key=lambda each: -each.reliance if each.has_figures else math.inf)
 
 
-def closing_lines(verdicts: Sequence[Verdict], announced: Collection[int]) -> list[str]:
+def closing_lines(verdicts: Sequence[Verdict], still_open: Collection[object]) -> list[str]:
     """The classes that are not known to be clean, but for the alerts that were just announced."""
-    lines = [f"alert still open: {v}" for v in alerts_among(verdicts) if v.label not in announced]
-    undecided = undecided_among(verdicts)
+    doubted = [each for each in verdicts if each.key not in still_open]
+    earlier = alerts_among(verdicts) + [each for each in verdicts if each.status != "alert"]
+    lines = [f"alert still open: {each}" for each in earlier if each.key in still_open]
+    undecided = undecided_among(doubted)
     lines += [f"undecided: {each}" for each in undecided[:_MOST_SPELLED_OUT]]
-    if others := listed([each.name for each in undecided[_MOST_SPELLED_OUT:]]):
+    if others := listed([each.title for each in undecided[_MOST_SPELLED_OUT:]]):
         lines.append(f"also undecided: {others}")
-    if untestable := listed([each.name for each in verdicts if each.status == "not testable"]):
+    if untestable := listed([each.title for each in doubted if each.status == "not testable"]):
         lines.append(f"not testable: {untestable}")
     return lines
 
 
 def evidence_rows(alert: Verdict, shown: Sequence[Evidence], colours: Colours) -> list[Row]:
     """One row a swap: the original, the control, the foreign background, and the carriers."""
-    captions = ("original", "usual background", "foreign background")
-    if alert.neighbours:
-        captions = ("original", f"other {alert.neighbours[0]}", f"no {alert.neighbours[0]}")
-    title = (
-        f"{alert.name} loses {round(100 * alert.reliance)}% of its score ({alert.interval}). "
-        f"The {len(shown)} largest losses of {alert.swaps} swaps:"
-    )
-    rows: list[Row] = []
-    for evidence in shown:
+    rows = []
+    for place, evidence in enumerate(shown):
         pairs = zip(evidence.images, evidence.regions, strict=True)
         scenes = [Scene(colours(image), region.to_tensor(image.device)) for image, region in pairs]
+        captions = "original", *_CAPTIONS[evidence.test]
         tiles = [
-            (scene.photo(), f"{caption}: {score:.2f}")
+            (scene.photo(), f"{caption.format(*alert.neighbours)}: {score:.2f}")
             for scene, score, caption in zip(scenes, evidence.scores, captions, strict=True)
+            if caption
         ]
         tiles += [
             (scenes[1].heatmap(heatmap), f"{concept.layer} #{concept.index}")
             for concept, heatmap in zip(alert.concepts, evidence.heatmaps, strict=False)
         ]
-        rows.append(Row("" if rows else title, tiles))
+        is_first = not place or shown[place - 1].test != evidence.test
+        rows.append(Row(_heading(alert, evidence.test) if is_first else "", tiles))
     return rows
 
 
+def _heading(alert: Verdict, test: TestName) -> str:
+    if test == "phantom":
+        return (
+            f"With {alert.title} erased, its surroundings bring up {alert.phantom:.0%} of its "
+            "score. The strongest phantoms:"
+        )
+    return (
+        f"{alert.title} loses {round(100 * alert.reliance)}% of its score ({alert.interval}). "
+        f"The largest losses of {alert.swaps} swaps:"
+    )
+
+
 def add_evidence(summaries: Summaries, alert: Verdict, rows: Sequence[Row]) -> None:
-    summaries.pictures[tag("bias", alert.name)] = sheet(rows)
-    summaries.parts[f"evidence/{alert.label}"] = [row.tiles for row in rows]
+    summaries.pictures[_tag(alert)] = sheet(rows)
+    loader = f"/{alert.loader}" if alert.loader else ""
+    summaries.parts[f"evidence/{alert.label}{loader}"] = [row.tiles for row in rows]
+
+
+def _tag(verdict: Verdict, *figure: str) -> str:
+    loader = [f"loader_{verdict.loader}"] if verdict.loader else []
+    return tag("bias", *figure, verdict.name, *loader)

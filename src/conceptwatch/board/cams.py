@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from ..cam.coverage import Coverage, mean_figures
+from ..sampling.colours import Colours
 from ..tasks.names import ClassNames
-from .colours import Colours
 from .summaries import Summaries
 from .text import markdown_table, score, tag
 from .tiles import Row, Scene, sheet

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..concepts.atlas import Atlas
 from ..concepts.summary import ClassConcepts, ConceptId
+from ..sampling.colours import Colours
 from ..tasks import Mask
-from .colours import Colours
 from .summaries import Summaries
 from .tables import concept_rows, overview_rows
 from .text import markdown, markdown_table, score, tag

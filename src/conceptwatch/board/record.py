@@ -17,7 +17,7 @@ from PIL import Image
 from tensorboard.compat.proto import summary_pb2, tensor_pb2, types_pb2
 
 PLUGIN_NAME = "conceptwatch"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

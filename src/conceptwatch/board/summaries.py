@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _CHARTS = {
     "Context bias": {
         "reliance by class": "bias/reliance/.*",
+        "phantoms by class": "bias/phantom/.*",
         "classes by verdict": "bias/(alerts|clean|undecided|not_testable)",
         "context scores": "context/.*",
     },

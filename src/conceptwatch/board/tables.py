@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ..bias.verdict import Verdict
 from ..concepts.summary import ClassConcepts
 from .text import score
+
+_AGAINST = {
+    "worst backgrounds": "the worst backgrounds",
+    "rim": "a foreign rim",
+    "place": "other places",
+    "synthetic": "synthetic backgrounds",
+}
 
 
 def concept_rows(found: ClassConcepts) -> list[list[str]]:
@@ -31,10 +39,19 @@ def overview_rows(classes: Sequence[ClassConcepts]) -> list[list[str]]:
 
 def verdict_rows(verdicts: Sequence[Verdict]) -> list[list[str]]:
     """The largest reliance first."""
-    rows = [["class", "verdict", "reliance", "interval", "objects", "note"]]
-    tested = [verdict for verdict in verdicts if verdict.has_figures]
-    for each in sorted(tested, key=lambda verdict: (verdict.status != "alert", -verdict.reliance)):
-        notes = [f"against {' and '.join(each.neighbours)}" * bool(each.neighbours), each.note]
-        figures = [f"{round(100 * each.reliance)}%", each.interval, str(each.objects)]
-        rows.append([each.name, each.status, *figures, "; ".join(filter(None, notes))])
-    return rows + [[v.name, v.status, "", "", "", v.note] for v in verdicts if not v.has_figures]
+    rows = [["class", "verdict", "reliance", "interval", "phantom", "objects", "note"]]
+    for each in sorted(verdicts, key=_rank):
+        reliance = [_percent(each.reliance), each.interval] if each.has_figures else ["", ""]
+        against = " and ".join(each.neighbours) or _AGAINST.get(each.test)
+        notes = [against and f"against {against}", each.note]
+        figures = [*reliance, _percent(each.phantom), str(each.objects or "")]
+        rows.append([each.title, each.status, *figures, "; ".join(filter(None, notes))])
+    return rows
+
+
+def _rank(verdict: Verdict) -> tuple[bool, float]:
+    return verdict.status != "alert", -verdict.reliance if verdict.has_figures else math.inf
+
+
+def _percent(share: float) -> str:
+    return "" if math.isnan(share) else f"{round(100 * share)}%"

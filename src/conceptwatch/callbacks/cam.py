@@ -9,7 +9,6 @@ from itertools import islice
 from lightning.pytorch import Trainer
 
 from ..board.cams import MOST_ROWS, add_cams, cam_row
-from ..board.colours import sample_colours
 from ..board.summaries import Summaries
 from ..board.text import tag
 from ..board.tiles import Row
@@ -23,6 +22,7 @@ from ..metrics import CAMIoU
 from ..model import FrozenModel
 from ..network import Layers
 from ..sampling import Sample
+from ..sampling.colours import sample_colours
 from ..tasks import Annotation, Batch, Task
 from .monitor import Monitor
 
@@ -121,7 +121,7 @@ class CAMMonitor(Monitor):
 
     def _measure(self, trainer: Trainer, model: FrozenModel, sample: Sample) -> Summaries:
         sample, task = sample.narrowed(self._images), model.task
-        colours, names = sample_colours(sample), self.collector.names
+        colours, names = sample_colours(sample), self.collector.reader.names
 
         def work(key: bytes) -> tuple[list[Mapping[str, CAMIoU]], list[Row], int]:
             one = sample.load([key])

@@ -7,27 +7,28 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from ..bias.alerts import AlertState, announcement
+from ..bias.backgrounds import Source
 from ..bias.decision import release_check
 from ..bias.measurement import BiasMeasurement, BiasSettings
 from ..bias.report import unused_path, write_report
 from ..bias.verdict import Verdict, alerts_among
 from ..board.alerts import add_evidence, add_verdicts, closing_lines, evidence_rows, undecided_among
-from ..board.colours import Colours, sample_colours
 from ..board.concepts import CHARTED_CONCEPTS, add_atlas, add_concepts, draw_crop, draw_object
 from ..board.summaries import Summaries
 from ..board.text import tag
 from ..concepts.atlas import make_atlases
 from ..concepts.summary import ClassConcepts, ConceptId
-from ..errors import SetupError, require_counts
+from ..errors import BiasCheckError, SetupError, require_counts
 from ..model import FrozenModel
 from ..network import Layers
 from ..relevance.explainer import EstimatorName
 from ..relevance.recipe import Rule, RuleName
 from ..sampling import Sample
-from ..sampling.collector import MEMORY_GB, check_memory
+from ..sampling.collector import MEMORY_GB, Groups, check_groups, check_memory
+from ..sampling.colours import Colours, sample_colours
 from ..tasks import Batch, Task
 from .console import guard, say
 from .loggers import report_folder, upload_report
@@ -63,18 +64,22 @@ class ContextBiasMonitor(Monitor):
         tolerance: a class is clean once the upper bound is under this.
         max_swaps: the most swaps for one test. By default 320.
         seed: decides which donors each object meets.
+        backgrounds: a folder of pictures or a data set that shows none of the classes, as further
+            foreign backgrounds. A class that is in every image needs them for an alert.
+        groups: ``batch → one name or number an image``, for its video, patient or site. The images
+            of a group count as one observation. By default, near-identical images do.
         memory_gb: the most CPU memory for the sampled images. The rest go to a temporary file.
         on_alert: called with a class's ``Verdict`` when its alert starts and when it clears;
             under DDP on rank 0 only.
-        fail_on_alert: make ``validate`` and ``test`` raise ``BiasCheckError`` on an alert, or
-            if too few classes could be tested.
+        fail_on_alert: make ``validate`` and ``test`` raise ``BiasCheckError`` on an alert, on an
+            undecided class that loses more than ``tolerance``, or if half have no decision.
         every_n_epochs: in ``fit``, measure only in every n-th epoch, and the final weights.
         budget: in ``fit``, the share of the training's time that it may spend. It keeps to that by
             leaving out validations. None measures every one.
 
     Attributes:
         alerts: the verdicts that are alerts, the largest reliance first.
-        verdicts: each labelled class's ``Verdict`` from the latest measurement.
+        verdicts: from the latest measurement, a ``Verdict`` for each class of each data loader.
         classes: that measurement's concepts, one ``ClassConcepts`` for each class it explained.
         report_path: where its JSON report is.
 
@@ -106,6 +111,8 @@ class ContextBiasMonitor(Monitor):
         tolerance: float = 0.25,
         max_swaps: int | None = None,
         seed: int = 0,
+        backgrounds: Source | None = None,
+        groups: Groups | None = None,
         memory_gb: float = MEMORY_GB,
         on_alert: Callable[[Verdict], object] | None = None,
         fail_on_alert: bool = False,
@@ -115,6 +122,7 @@ class ContextBiasMonitor(Monitor):
         super().__init__(class_names, model, task, layers, every_n_epochs, budget)
         require_counts(pictured_classes=pictured_classes)
         check_memory(memory_gb)
+        check_groups(groups)
         if not swaps and (on_alert or fail_on_alert):
             raise SetupError(
                 "swaps=False turns the alerts off, so it cannot go with on_alert or fail_on_alert."
@@ -123,10 +131,10 @@ class ContextBiasMonitor(Monitor):
             raise SetupError(f"on_alert must be a function, not {on_alert!r}.")
         self._settings = BiasSettings.of(
             *(rule, composite, estimator, objects_per_class, top_concepts, concepts, swaps),
-            *(threshold, tolerance, max_swaps, seed),
+            *(threshold, tolerance, max_swaps, seed, backgrounds),
         )
         self.memory_gb, self._pictured = memory_gb, pictured_classes or _PICTURED_IN_FIT
-        self._on_alert, self._fail_on_alert = on_alert, fail_on_alert
+        self.groups, self._on_alert, self._fail_on_alert = groups, on_alert, fail_on_alert
         self.load_state_dict({})
 
     @property
@@ -157,14 +165,14 @@ class ContextBiasMonitor(Monitor):
     def _check(
         self, model: FrozenModel, one: Batch, layers: Layers
     ) -> tuple[Layers, Sequence[str]]:
-        return self._settings.check(model, one, layers)
+        return self._settings.check(model, one, layers, self.collector.reader)
 
     def _measure(self, trainer: Trainer, model: FrozenModel, sample: Sample) -> Summaries:
         settings, summaries = self._settings, Summaries()
         # A release check depends on nothing that came before it.
         held = self._alert_state.open if trainer.state.fn == "fit" else ()
         measured = BiasMeasurement(
-            model, sample, self.collector.names, settings, self._layers, held
+            model, sample, self.collector.reader, settings, self._layers, held
         )
         self.verdicts, self.classes = measured.verdicts, measured.classes(settings.top_concepts)
         with measured.sparing_verdicts():
@@ -207,8 +215,7 @@ class ContextBiasMonitor(Monitor):
         if measured.explainer is None or not self.classes:
             return
         start = self._drawn % len(self.classes)
-        urgent = {alert.label for alert in self.alerts}
-        urgent -= set() if draws_all else self._alert_state.open
+        urgent = {a.label for a in self.alerts if draws_all or a.key not in self._alert_state.open}
         order = sorted(
             self.classes[start:] + self.classes[:start], key=lambda c: c.label not in urgent
         )
@@ -245,8 +252,15 @@ class ContextBiasMonitor(Monitor):
                     self._on_alert(verdict)
 
     def sum_up(self, trainer: Trainer) -> None:
-        say(trainer, *closing_lines(self.verdicts, {verdict.label for verdict in self._changes}))
+        still_open = self._alert_state.open - {verdict.key for verdict in self._changes}
+        say(trainer, *closing_lines(self.verdicts, still_open))
         if self.report_path is not None:
             say(trainer, f"all verdicts are in {self.report_path}")
         if self._fail_on_alert and trainer.state.fn != "fit":
-            release_check(self.verdicts, self._failure)
+            assert self._settings.criteria is not None
+            release_check(self.verdicts, self._settings.criteria.tolerance, self._failure)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Where no batch runs, Lightning calls none of the hooks that measure.
+        if self._fail_on_alert and stage in ("validate", "test") and not self.verdicts:
+            raise BiasCheckError("Too few classes could be tested for context bias. No batch ran.")

@@ -18,7 +18,8 @@ from ..model import FrozenModel
 from ..module_state import evaluating
 from ..network import Layers, find_network, own_layers
 from ..sampling import Sample
-from ..sampling.collector import MEMORY_GB, Collector
+from ..sampling.collector import MEMORY_GB, Collector, Groups
+from ..sampling.step import Step
 from ..tasks import Batch, Task
 from ..tasks.infer import check_task
 from ..tasks.names import read_class_names
@@ -33,6 +34,7 @@ from .trainer import (
     is_final,
     ranks_of,
     refuse_sharding,
+    step_of,
     validation_batches,
     weights_id,
 )
@@ -50,6 +52,7 @@ class Monitor(Callback, ABC):
         watched: the model, task and class names that it was given.
         collector: holds the sample. Monitors that watch the same thing share one.
         memory_gb: the most memory for the sample, if it sets one.
+        groups: which of the sample's images belong together, if it says so.
     """
 
     #: Its name under ``cost/``.
@@ -73,6 +76,7 @@ class Monitor(Callback, ABC):
         self.watched = model, task, read_class_names(class_names)
         self.collector = Collector(None, None)
         self.memory_gb: float | None = None
+        self.groups: Groups | None = None
         self._given_layers = [layers] if isinstance(layers, str) else layers
         self._every_n_epochs, self._budget = every_n_epochs, Budget(budget)
         self._scalars = TrainerScalars((*self.prefixes, f"cost/{self.key}/"))
@@ -85,6 +89,7 @@ class Monitor(Callback, ABC):
         self._network_name, task, class_names = _completed(self, monitors)
         first = next(m for m in monitors if _completed(m, monitors) == _completed(self, monitors))
         self.collector = Collector(task, class_names) if first is self else first.collector
+        self.collector.groups = self.collector.groups or self.groups
         self._memory_gb = min(filter(None, (m.memory_gb for m in monitors)), default=MEMORY_GB)
         self._layers: Layers = None
         self._is_checked = self._is_due = self._has_skipped = self._has_logged = False
@@ -134,6 +139,8 @@ class Monitor(Callback, ABC):
         if stage != "predict":
             refuse_sharding(trainer)
         self._start_run(monitors)
+        if stage != "predict":
+            self._forget()
         self._scalars.prepare_early_stopping(trainer, self._every_n_epochs)
         _order_callbacks(trainer)
         # A checkpoint's state is loaded after this.
@@ -158,7 +165,7 @@ class Monitor(Callback, ABC):
         if trainer.num_sanity_val_steps or trainer.global_step or not trainer.enable_validation:
             return
         try:
-            self._check_setup(trainer, batch)
+            self._check_setup(trainer, self._step(trainer, batch, 0, 0))
         except SetupError as error:
             raise type(error)(
                 f"{error}\n(This was a training batch, as the sanity check is off. If validation "
@@ -179,7 +186,7 @@ class Monitor(Callback, ABC):
         dataloader_idx: int = 0,
     ) -> None:
         if trainer.sanity_checking and not trainer.global_step:
-            self._check_setup(trainer, batch)
+            self._check_setup(trainer, self._step(trainer, batch, batch_idx, dataloader_idx))
         elif self._is_due:
             self.collect(trainer, batch, batch_idx, dataloader_idx)
 
@@ -215,16 +222,16 @@ class Monitor(Callback, ABC):
 
     def collect(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         with self._budget.spending():
+            step = self._step(trainer, batch, batch_idx, dataloader_idx)
             try:
                 if self._setup_error is None:
-                    self._check_setup(trainer, batch)
+                    self._check_setup(trainer, step)
             except Exception as error:
                 # In fit, training has begun or was resumed, and must go on.
                 if trainer.state.fn != "fit":
                     raise
                 self._setup_error = error
-            loader = f" of loader {dataloader_idx}" if dataloader_idx else ""
-            self.collector.add(batch, f"batch {batch_idx}{loader}", trainer.lightning_module.device)
+            self.collector.add(step, trainer.lightning_module.device)
 
     def finish(self, trainer: Trainer) -> None:
         self._forget()
@@ -260,7 +267,7 @@ class Monitor(Callback, ABC):
         return is_affordable
 
     def _frozen_model(self, trainer: Trainer) -> FrozenModel:
-        module, task = trainer.lightning_module, self.collector.task
+        module, task = trainer.lightning_module, self.collector.reader.task
         assert task is not None
         return FrozenModel(
             find_network(module, self._network_name),
@@ -270,16 +277,20 @@ class Monitor(Callback, ABC):
             partial(check_sigterm, trainer),
         )
 
-    def _check_setup(self, trainer: Trainer, batch: Any) -> None:
-        module = trainer.lightning_module
+    def _step(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Step:
+        module, (name, loaders) = trainer.lightning_module, step_of(trainer)
+        network = find_network(module, self._network_name)
+        return Step(module, network, name, batch, batch_idx, dataloader_idx, loaders)
+
+    def _check_setup(self, trainer: Trainer, step: Step) -> None:
+        module, network = trainer.lightning_module, step.network
         if self._is_checked:
             return
-        network = find_network(module, self._network_name)
         # A lazy module must get its weights from the user's own first pass and random state.
         if not trainer.global_step and any(map(nn.parameter.is_lazy, network.parameters())):
             return
         with isolated(module.device, exact=False):
-            if (one := self.collector.check(network, batch, module.device)) is None:
+            if (one := self.collector.check(step, module.device, trainer.training)) is None:
                 return
             layers = own_layers(module, network, self._given_layers)
             self._layers, names = self._check(self._frozen_model(trainer), one, layers)

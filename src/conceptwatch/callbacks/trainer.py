@@ -105,6 +105,13 @@ def pending_results(trainer: Trainer) -> list[dict[str, Any]]:
     return loop._logged_outputs
 
 
+def step_of(trainer: Trainer) -> tuple[str, int]:
+    """The name of the step that gets the batches now, and the number of its data loaders."""
+    if trainer.testing:
+        return "test_step", len(trainer.num_test_batches)
+    return "validation_step", 1 if trainer.training else len(trainer.num_val_batches)
+
+
 def validation_batches(trainer: Trainer) -> Iterator[tuple[Any, int, int]]:
     """Each batch as ``validation_step`` would get it, with its index and its loader's."""
     stage, trainer.validating = trainer.state.stage, True

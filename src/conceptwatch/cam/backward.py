@@ -48,7 +48,7 @@ def _prepare(
     output = recording.recorder.node_of(prediction.scores)
     nodes = [node for request in requests for node in request.outputs(recording.calls)]
     levels = {node.index: node.tensor[0] for node in nodes if len(node.shape) == 4}
-    probabilities = gives_probabilities(output)
+    probabilities = gives_probabilities(output, task.probabilities)
     # Relevance starts as a box's own score (equation 7 of L-CRP), and a gradient as 1.
     weight = prediction.scores if rule == "zplus" and prediction.holds_probabilities else 1
     starts = (weight * task.predicted_mask(prediction, label, probabilities) for label in labels)

@@ -12,7 +12,7 @@ from ..errors import SetupError, require_counts
 from ..model import FrozenModel
 from ..relevance.explainer import Explainer, Method
 from ..relevance.layers import parse_layers
-from ..relevance.outputs import in_unit_range, sums_to_one
+from ..relevance.outputs import sums_to_one
 from ..relevance.recording import records_probabilities
 from ..tasks import Batch, Prediction
 from .activations import Activations, Frame, capture, find_pyramid, unit_range
@@ -74,10 +74,11 @@ class CamInput:
 
     @cached_property
     def has_probabilities(self) -> bool:
-        scores = self.prediction.scores
-        return self.prediction.holds_probabilities or (
-            in_unit_range(scores)
-            and (sums_to_one(scores) or records_probabilities(self.model, self.one))
+        scores, stated = self.prediction.scores, self.model.task.probabilities
+        if stated is not None or self.prediction.holds_probabilities:
+            return stated is not False
+        return bool(scores.min() >= 0) and (
+            sums_to_one(scores) or records_probabilities(self.model, self.one)
         )
 
     @cached_property

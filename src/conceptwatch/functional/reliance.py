@@ -92,11 +92,15 @@ def _interval_compute(totals: Tensor, confidence: float) -> Tensor:
 
 
 def clustered_bounds(
-    pairs: np.ndarray, groups: Sequence[Sequence[object]], risks: tuple[float, float]
+    pairs: np.ndarray,
+    images: Sequence[Sequence[object]],
+    risks: tuple[float, float],
+    scenes: Sequence[Sequence[object]] = (),
 ) -> tuple[float, float]:
     """Bounds for swaps (n × 2: control, foreign) that share images.
 
-    ``groups[0]`` names the image that each swap's object came from, and the others its donors.
+    ``images[0]`` names the image that each swap's object came from, and the others its donors.
+    ``scenes`` likewise names the groups of those images, such as the videos that they are from.
     ``risks`` are the chances that the truth lies below and above the bounds.
     """
     residuals = (pairs - pairs.mean(0)) / len(pairs)
@@ -107,15 +111,31 @@ def clustered_bounds(
         np.add.at(sums, [numbers[name] for name in names], residuals)
         return sums.T @ sums * len(sums) / max(1, len(sums) - 1), len(sums)
 
-    covariance, objects = spread(groups[0])
-    alone, fewest = spread(range(len(pairs)))[0], objects
-    for donors in groups[1:]:
-        together, count = spread(donors)
-        # What sharing a donor adds. Chance can make that negative, which must not narrow it.
-        values, vectors = np.linalg.eigh(together - alone)
-        covariance = covariance + (vectors * values.clip(min=0)) @ vectors.T
-        fewest = min(fewest, count)
-    return _bounds(pairs.mean(0), covariance, objects, fewest, risks)
+    def added(together: np.ndarray, apart: np.ndarray) -> np.ndarray:
+        """What sharing adds. Chance can make that negative, which must not narrow the bounds."""
+        values, vectors = np.linalg.eigh(together - apart)
+        positive: np.ndarray = (vectors * values.clip(min=0)) @ vectors.T
+        return positive
+
+    spreads = [spread(names) for names in images]
+    (covariance, objects), alone = spreads[0], spread(range(len(pairs)))[0]
+    covariance = covariance + sum(added(together, alone) for together, _ in spreads[1:])
+    fewest = min(count for _, count in spreads)
+    between = [
+        (added(together, apart), count)
+        for (together, count), (apart, own) in zip(map(spread, scenes), spreads, strict=False)
+        if 1 < count < own
+    ]
+
+    def widened(risk: float) -> np.ndarray:
+        """What differs between a few scenes is known only as well as so few can tell."""
+        usual = student_quantile(risk, max(1, fewest - 1))
+        parts = (part * max(1, student_quantile(risk, n - 1) / usual) ** 2 for part, n in between)
+        total: np.ndarray = covariance + sum(parts)
+        return total
+
+    lower, upper = (_bounds(pairs.mean(0), widened(r), objects, fewest, risks) for r in risks)
+    return lower[0], upper[1]
 
 
 def _bounds(

@@ -151,7 +151,9 @@ class Explainer:
                 attribution = CompositeAttribution(
                     graph, layers, scores.clone(), self._copy, self.method.composite, task, one
                 )
-            matches = task.match(prediction, annotation, gives_probabilities(node))
+            matches = task.match(
+                prediction, annotation, gives_probabilities(node, task.probabilities)
+            )
             output = node if self._replays else Node(scores)
             estimator = self._estimator(attribution, node)
             return Trace(annotation, matches, prediction, output, attribution, estimator)

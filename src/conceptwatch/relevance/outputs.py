@@ -29,12 +29,28 @@ def sums_to_one(scores: Tensor) -> bool:
     return len(scores) > 1 and bool((scores.sum(0) - 1).abs().max() < 1e-3)
 
 
-def gives_probabilities(output: Node) -> bool:
-    """Whether the class scores are probabilities, also ones averaged over several passes."""
-    if is_probability(output):
+def gives_probabilities(output: Node, stated: bool | None = None) -> bool:
+    """Whether the class scores are probabilities, also ones averaged over passes or queries."""
+    if stated is not None:
+        return stated
+    if is_probability(output) or _mixes_probabilities(output):
         return True
     if not in_unit_range(output.tensor):
         return False
     # An untrained model's logits can lie in that range too. Outside PyTorch, it is all we know.
     is_bounded = any(node.operation in _BOUNDING for node in after_last_weights(output))
     return is_bounded or not varies(output) or sums_to_one(output.tensor)
+
+
+def _mixes_probabilities(output: Node) -> bool:
+    """Whether the last product is of two probabilities, as of queries' classes and their masks."""
+    products = [node for node in ancestry(output) if node.operation in WEIGHTED][-1:]
+    return any(
+        len(product.inputs) == 2
+        and all(
+            any(node.operation in SQUASHING for node in after_last_weights(factor))
+            for factor in product.inputs
+        )
+        and bool(output.tensor.min() >= 0)
+        for product in products
+    )

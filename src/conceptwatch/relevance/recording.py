@@ -57,6 +57,8 @@ def record(model: FrozenModel, one: Batch, watched: Sequence[str] = ()) -> Recor
 
 def records_probabilities(model: FrozenModel, one: Batch) -> bool:
     """Whether the model's scores are probabilities, by the operations that make them."""
+    if model.task.probabilities is not None:
+        return model.task.probabilities
     recording = record(model, one)
     return gives_probabilities(recording.recorder.node_of(recording.output.scores))
 

@@ -1,102 +1,93 @@
-"""Reads a data loader's batches into a ``Sampler``."""
+"""Reads each data loader's batches into a ``Sampler``."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from ..distributed import Ranks
 from ..errors import SetupError
 from ..isolation import isolated
-from ..model import FrozenModel
 from ..tasks import Batch, Task
-from ..tasks.forms import split_batch
-from ..tasks.infer import infer_task
-from ..tasks.names import ClassNames
+from ..tasks.forms import describe
 from .fingerprint import fingerprints
+from .reader import BatchReader, name_of
 from .sample import Sample
 from .sampler import Sampler
+from .step import Step
+from .store import ImageStore
 
 MEMORY_GB = 2.0
+#: A data loader's batch → for each image the name or number of its video, patient or site.
+Groups = Callable[[Any], Iterable[Any]]
 # More unreadable labels than this are a wrong format, in which the others may be misread.
 _FEW_IMAGES, _SMALL_SHARE = 2, 0.05
 _MOST_NAMED = 5
 
 
 class Collector:
-    """Tells the task from the first batch, and leaves out single images that cannot be read.
+    """Leaves out single images that cannot be read, and says so.
 
     It holds one sample for all who ``request`` it, until the last of them has called ``release``.
 
     Attributes:
-        task: None until it is known.
-        names: the class names, checked against the model.
+        reader: knows the task and the class names.
+        groups: which images belong together.
         left_out: a line for each image that was left out of the sample.
     """
 
-    def __init__(self, task: Task | None, class_names: dict[int, str] | None) -> None:
-        self.task, self._class_names = task, class_names
-        self.names = ClassNames(class_names)
-        self._num_classes: int | None = None
-        self._is_checked = False
-        self._unreadable: set[bytes | None] = set()
-        self._sampler: Sampler | None = None
+    def __init__(
+        self, task: Task | None, class_names: dict[int, str] | None, groups: Groups | None = None
+    ) -> None:
+        self.reader, self.groups = BatchReader(task, class_names), groups
+        self._store: ImageStore | None = None
         self._reset()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a Trainer may be made during a validation. It gets no sample."""
-        return vars(self) | {"_sampler": None, "_sample": None, "_requests": {}}
+        return vars(self) | {"_store": None, "_samplers": {}, "_sample": None, "_requests": {}}
 
     def _reset(self) -> None:
         self.left_out: list[str] = []
         self._requests: dict[object, int] = {}
+        self._samplers: dict[int, Sampler] = {}
         self._images = 0
         self._label_errors: list[str] = []
         self._last_place: str | None = None
         self._fault: str | None = None
         self._sample: Sample | None = None
 
-    def check(self, network: nn.Module, loader_batch: Any, device: torch.device) -> Batch | None:
+    def check(self, step: Step, device: torch.device, is_training: bool = False) -> Batch | None:
         """Try the set-up on one batch. Returns one of its images, if any can be used."""
-        task = self.task = self.task or infer_task(split_batch(loader_batch)[1])
-        batch = _parse(task, loader_batch, device)
-        if not batch:
-            return None
-        if not self._is_checked:
-            [prediction] = FrozenModel(network, task, device).predict(batch[0])
-            self._set_classes(prediction.num_classes)
-        readable, errors = self._annotate(batch)
-        self._is_checked = True
-        # One unreadable image may be just that, also in a batch of one. Two are a mistake.
-        self._unreadable |= {fingerprints(batch[position])[0] for position in errors}
-        if len(errors) > 1 or (errors and len(self._unreadable) > 1):
-            raise next(iter(errors.values()))
-        self.names.require(k for one in readable.values() for k in one.annotations[0].labels)
-        return next((one for one in readable.values() if one.images[0].isfinite().all()), None)
+        one = self.reader.check(step, device)
+        if one is not None and self.groups is not None and not is_training:
+            readable, errors = self.reader.read(step, device)
+            self._groups_of(step, len(readable) + len(errors))
+        return one
 
     def request(self, user: object, per_class: int, memory_gb: float) -> None:
         """Before the first batch: ``user`` needs this many objects of each class."""
         requests = self._requests | {user: per_class}
         self.close()
-        self._requests, self._sampler = requests, Sampler(max(requests.values()), memory_gb)
+        self._requests, self._store = requests, ImageStore(memory_gb)
 
     def release(self, user: object) -> None:
         self._requests.pop(user, None)
         if not self._requests:
             self.close()
 
-    def add(self, loader_batch: Any, place: str, device: torch.device) -> None:
-        """``place`` names the batch, and a repeat of the last is passed over. It never raises."""
-        if not self._sampler or not self._is_checked or self._fault or place == self._last_place:
+    def add(self, step: Step, device: torch.device) -> None:
+        """A repeat of the last batch is passed over. It never raises."""
+        is_open = self._store and self.reader.is_checked and not self._fault
+        if not is_open or step.place == self._last_place:
             return
-        self._last_place = place
+        self._last_place = step.place
         try:
             with isolated(device, exact=False):
-                self._add(self._sampler, loader_batch, place, device)
+                self._add(step, device)
         except Exception as error:
             self.fail(error)
 
@@ -106,70 +97,82 @@ class Collector:
 
     def sample(self, device: torch.device, ranks: Ranks) -> Sample:
         if self._sample is None:
-            assert self._sampler is not None
-            self._agree(ranks)
+            loaders = self._agree(ranks)
             try:
-                self._sample = self._sampler.sample(device, ranks)
+                parts = [self._sampler(loader).sample(device, ranks) for loader in loaders]
             except RuntimeError as error:
                 self.fail(error)
                 raise
+            self._sample = Sample.pooled(parts)
         return self._sample
 
     def notes(self) -> list[str]:
-        more = len(self.left_out) - _MOST_NAMED
         lines = [f"left out {line}" for line in self.left_out[:_MOST_NAMED]]
-        return [*lines, f"left out {more} more images"] if more > 0 else lines
+        if (more := len(self.left_out) - _MOST_NAMED) > 0:
+            lines.append(f"left out {more} more images")
+        return lines + [
+            f"passed over loader {loader}, which has no masks or boxes to read: {reason}"
+            for loader, reason in sorted(self.reader.passed_over.items())
+        ]
 
     def close(self) -> None:
-        if self._sampler is not None:
-            self._sampler.close()
-        self._sampler = None
+        if self._store is not None:
+            self._store.close()
+        self._store = None
         self._reset()
 
-    def _set_classes(self, num_classes: int | None) -> None:
-        self._num_classes = num_classes
-        if self._class_names is not None and self.task is not None:
-            self.names = ClassNames(self.task.names(self._class_names, num_classes))
+    def _sampler(self, loader: int) -> Sampler:
+        assert self._store is not None
+        if loader not in self._samplers:
+            self._samplers[loader] = Sampler(max(self._requests.values()), self._store, loader)
+        return self._samplers[loader]
 
-    def _annotate(self, batch: Batch) -> tuple[dict[int, Batch], dict[int, SetupError]]:
-        """By their place in the batch: the images whose labels can be read, and the others."""
-        assert self.task is not None
-        readable, errors = {}, {}
-        for position, one in enumerate(batch):
-            try:
-                readable[position] = self.task.annotate(one, self._num_classes)
-            except SetupError as error:
-                errors[position] = error
-        return readable, errors
-
-    def _add(self, sampler: Sampler, loader_batch: Any, place: str, device: torch.device) -> None:
-        assert self.task is not None
-        batch = _parse(self.task, loader_batch, device)
-        readable, errors = self._annotate(batch)
+    def _add(self, step: Step, device: torch.device) -> None:
+        readable, errors = self.reader.read(step, device)
+        if not (count := len(readable) + len(errors)):
+            return
         reasons = {position: str(error) for position, error in errors.items()}
-        self._images += len(batch)
+        self._images += count
         self._label_errors += reasons.values()
-        images = [one.images[0] for one in readable.values()]
+        images, groups = [one.images[0] for one in readable.values()], self._groups_of(step, count)
         keys = fingerprints(Batch(images, [one.annotations[0] for one in readable.values()]))
         for (position, one), key in zip(readable.items(), keys, strict=True):
             if key is None:
                 reasons[position] = "It has NaN or infinite pixels."
             else:
-                sampler.add(key, one)
+                self._sampler(step.loader).add(key, one, groups[position] if groups else None)
         for position, reason in sorted(reasons.items()):
-            name = _name_of(loader_batch, position, len(batch))
-            self.left_out.append(f"image {position} of {place}{name}: {reason}")
+            name = name_of(step.batch, position, count)
+            self.left_out.append(f"image {position} of {step.place}{name}: {reason}")
 
-    def _agree(self, ranks: Ranks) -> None:
-        """Exchange faults before anything else. A rank that saw no batch learns the set-up."""
+    def _groups_of(self, step: Step, count: int) -> list[str]:
+        if self.groups is None:
+            return []
+        given = self.groups(step.batch)
+        listed = given.tolist() if isinstance(given, Tensor) else given
+        names = list(map(str, listed)) if isinstance(listed, Iterable) else []
+        if isinstance(given, str) or len(names) != count:
+            raise SetupError(
+                f"groups= must give one name or number for each of the batch's {count} images, but "
+                f"gave {describe(given)}."
+            )
+        return names
+
+    def _agree(self, ranks: Ranks) -> list[int]:
+        """Exchange faults before anything else, and return the loaders that gave images.
+
+        A rank that saw no batch learns the set-up.
+        """
+        reader = self.reader
 
         def state() -> tuple[Any, ...]:
             if self._fault is not None:
                 raise RuntimeError(self._fault)
-            setup = (type(self.task), self._num_classes) if self._is_checked else None
-            return setup, self._images, self._label_errors, self.left_out
+            setup = type(reader.task), reader.num_classes, reader.preparations
+            counts = self._images, self._label_errors, self.left_out, set(self._samplers)
+            return setup if reader.is_checked else None, *counts
 
-        setups, counts, errors, left_out = zip(*ranks.gather(state), strict=True)
+        setups, counts, errors, left_out, loaders = zip(*ranks.gather(state), strict=True)
         images, unreadable = sum(counts), [line for own in errors for line in own]
         lines = [
             line if ranks.world_size == 1 else f"rank {rank}'s {line}"
@@ -184,9 +187,11 @@ class Collector:
         if len(lines) == images:
             kind = SetupError if unreadable else RuntimeError
             raise kind(" ".join(["The validation had no usable images.", *lines[:1]]))
-        task, num_classes = next(filter(None, setups))
-        self.task, self.left_out = self.task or task(), lines
-        self._set_classes(num_classes)
+        task, num_classes, preparations = next(filter(None, setups))
+        reader.task, self.left_out = reader.task or task(), lines
+        reader.preparations |= preparations
+        reader.set_classes(num_classes)
+        return sorted(set().union(*loaders))
 
 
 def check_memory(memory_gb: float) -> None:
@@ -194,15 +199,9 @@ def check_memory(memory_gb: float) -> None:
         raise SetupError(f"memory_gb must be a number over 0, not {memory_gb!r}.")
 
 
-def _parse(task: Task, loader_batch: Any, device: torch.device) -> Batch:
-    batch = task.parse(*task.split(loader_batch))
-    return replace(batch, images=[image.to(device) for image in batch.images])
-
-
-def _name_of(loader_batch: Any, position: int, count: int) -> str:
-    """The image's file name or the like, if the batch has one text for each image."""
-    parts = list(loader_batch.values()) if isinstance(loader_batch, Mapping) else loader_batch
-    for part in parts if isinstance(parts, list | tuple) else ():
-        if isinstance(part, list | tuple) and len(part) == count and isinstance(part[0], str):
-            return f" ({part[position]})"
-    return ""
+def check_groups(groups: object) -> None:
+    if not (groups is None or callable(groups)):
+        raise SetupError(
+            f"groups must be a function of the batch, such as lambda batch: batch['video'], not "
+            f"{groups!r}."
+        )

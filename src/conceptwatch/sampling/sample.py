@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import median
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,10 +14,13 @@ import torch
 
 from ..distributed import Ranks
 from ..tasks import Annotation, Batch
-from ..tasks.rle import Size
+from ..tasks.rle import Bounds, Size
+from .appearance import thumbnail, unpadded_bounds
 from .store import ImageStore
 
 Item = TypeVar("Item")
+#: As a share of its image.
+LARGEST_OBJECT = 0.4
 
 
 class ObjectId(NamedTuple):
@@ -30,18 +34,37 @@ class ObjectId(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ImageInfo:
-    """What planning needs to know of an image. ``areas`` are its objects' shares of it."""
+    """What planning needs to know of an image.
+
+    Attributes:
+        areas: its objects' shares of it.
+        centres: objects × 2, as shares of its width and height.
+        group: what the user's ``groups`` said of it.
+        unpadded: the part that is not padding. This and the thumbnail are set once it is kept.
+    """
 
     key: bytes
     size: Size
     labels: tuple[int, ...]
     areas: np.ndarray
-    has_outlines: bool
+    centres: np.ndarray
+    loader: int = 0
+    group: str | None = None
+    unpadded: Bounds = (0, 0, 0, 0)
+    thumbnail: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))
 
     @classmethod
-    def of(cls, key: bytes, annotation: Annotation) -> ImageInfo:
+    def of(
+        cls, key: bytes, annotation: Annotation, loader: int = 0, group: str | None = None
+    ) -> ImageInfo:
         areas = annotation.areas / max(1, annotation.inside.area)
-        return cls(key, annotation.size, annotation.labels, areas, any(annotation.outlines))
+        centres = annotation.boxes.reshape(-1, 2, 2).mean(1) / annotation.size[::-1]
+        return cls(key, annotation.size, annotation.labels, areas, centres, loader, group)
+
+    def with_appearance(self, one: Batch) -> ImageInfo:
+        [image], [annotation] = one.images, one.annotations
+        bounds = annotation.inside.bbox if annotation.has_pixel_mask else unpadded_bounds(image)
+        return replace(self, unpadded=bounds, thumbnail=thumbnail(image, bounds))
 
     @cached_property
     def classes(self) -> frozenset[int]:
@@ -57,6 +80,7 @@ class Sample:
         lacking: for each class, the first images that lack it.
         images: the first images, whatever they show.
         info: of every image in these three.
+        parts: with several data loaders, each one's own sample.
     """
 
     objects: Mapping[int, Sequence[ObjectId]]
@@ -66,6 +90,27 @@ class Sample:
     store: ImageStore
     device: torch.device
     ranks: Ranks
+    parts: Sequence[Sample] = ()
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Sample]) -> Sample:
+        if len(parts) == 1:
+            return parts[0]
+        labels = sorted({label for part in parts for label in part.objects})
+        return replace(
+            parts[0],
+            objects={k: sorted(o for p in parts for o in p.objects.get(k, ())) for k in labels},
+            lacking={k: sorted(i for p in parts for i in p.lacking.get(k, ())) for k in labels},
+            images=sorted(key for part in parts for key in part.images),
+            info={key: info for part in parts for key, info in part.info.items()},
+            parts=parts,
+        )
+
+    def with_backgrounds(self, backgrounds: Sequence[ImageInfo], labels: Iterable[int]) -> Sample:
+        """With further images that lack these classes. They must be in the store."""
+        added = {each.key: each for each in backgrounds}
+        lacking = {label: sorted({*self.lacking[label], *added}) for label in labels}
+        return replace(self, lacking={**self.lacking, **lacking}, info={**self.info, **added})
 
     def load(self, keys: Sequence[bytes]) -> Batch:
         return self.store.load(keys, self.device)
@@ -76,6 +121,10 @@ class Sample:
 
     def area(self, found: ObjectId) -> float:
         return float(self.info[found.image].areas[found.slot])
+
+    def is_large(self, label: int) -> bool:
+        """Whether the class is a setting, such as a road, and not an object in one."""
+        return median(map(self.area, self.objects[label])) > LARGEST_OBJECT
 
     def narrowed(self, count: int) -> Sample:
         """What a sampler of ``count`` objects a class would have chosen."""

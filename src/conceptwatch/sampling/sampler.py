@@ -26,8 +26,9 @@ _BYTES_A_MESSAGE = 2**24
 class Sampler:
     """Keeps ``per_class`` objects of each class, and as many images that lack it."""
 
-    def __init__(self, per_class: int, memory_gb: float) -> None:
-        self._per_class, self._store = per_class, ImageStore(memory_gb)
+    def __init__(self, per_class: int, store: ImageStore, loader: int = 0) -> None:
+        """Several data loaders each have a sampler, and share the ``store``."""
+        self._per_class, self._store, self._loader = per_class, store, loader
         self._info: dict[bytes, ImageInfo] = {}
         self._uses: Counter[bytes] = Counter()
         self._objects: dict[int, list[ObjectId]] = {}
@@ -37,9 +38,11 @@ class Sampler:
         self._occurrences: Counter[int] = Counter()
         self._lacking_common: dict[int, list[bytes]] = {}
 
-    def add(self, key: bytes, one: Batch) -> None:
+    def add(self, key: bytes, one: Batch, group: str | None = None) -> None:
         """Offer a batch of one image. An image that comes twice counts once."""
-        if self._choose(ImageInfo.of(key, one.annotations[0])):
+        key += str(self._loader).encode() if self._loader else b""
+        if self._choose(info := ImageInfo.of(key, one.annotations[0], self._loader, group)):
+            self._info[key] = info.with_appearance(one)
             self._store.write(key, encode(one))
 
     def sample(self, device: torch.device, ranks: Ranks) -> Sample:
@@ -53,9 +56,6 @@ class Sampler:
         }
         whole = Sample(objects, lacking, self._images, self._info, self._store, device, ranks)
         return whole.narrowed(self._per_class)
-
-    def close(self) -> None:
-        self._store.close()
 
     def _choose(self, info: ImageInfo) -> bool:
         """Whether the image is new and kept. Those that it displaces are removed."""

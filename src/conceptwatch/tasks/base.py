@@ -77,6 +77,8 @@ class Task(ABC):
     """
 
     has_boxes: ClassVar[bool] = False
+    #: What the user said of the model's scores.
+    probabilities: bool | None = None
 
     def __init__(
         self,
@@ -174,6 +176,18 @@ class Task(ABC):
         probabilities: bool,
     ) -> Tensor:
         """Likewise, whether the model gets each object right, by more than chance."""
+
+    @abstractmethod
+    def shows_class(
+        self, prediction: Prediction, annotation: Annotation, probabilities: bool
+    ) -> Tensor:
+        """Whether the class of the first object is predicted, in an image that should be empty."""
+
+    @abstractmethod
+    def predicted_label(
+        self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
+    ) -> int | None:
+        """The class that the model sees at the place of one object, if any."""
 
     @abstractmethod
     def predicted_mask(

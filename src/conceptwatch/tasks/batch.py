@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..functional.regions import pixel_bounds
-from .rle import Mask, Size
+from .rle import Bounds, Mask, Size
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +79,28 @@ class Annotation:
             outlines=(self.region(slot).shift(down, right),),
         )
 
+    def with_outline(self, slot: int, outline: Mask) -> Annotation:
+        return replace(self, outlines=(*self.outlines[:slot], outline, *self.outlines[slot + 1 :]))
+
+    def within(self, bounds: Bounds) -> Annotation:
+        """With all else as padding."""
+        if bounds == self.inside.bbox:
+            return self
+        inside = Mask.from_bounds(bounds, self.size)
+        outlines = tuple(each and each & inside for each in self.outlines)
+        return replace(self, inside=inside, valid=self.valid & inside, outlines=outlines)
+
+    def flipped(self, vertical: bool, horizontal: bool) -> Annotation:
+        corners = self.boxes.reshape(-1, 2, 2)
+        corners = np.where((horizontal, vertical), self.size[::-1] - corners[:, ::-1], corners)
+        return replace(
+            self,
+            inside=self.inside.flip(vertical, horizontal),
+            valid=self.valid.flip(vertical, horizontal),
+            boxes=corners.reshape(-1, 4).astype(np.float32),
+            outlines=tuple(each and each.flip(vertical, horizontal) for each in self.outlines),
+        )
+
     def resized_to(self, other: Annotation) -> Annotation:
         """The unpadded part stretched over that of ``other``."""
         source, goal = self.inside.bbox, other.inside.bbox
@@ -90,6 +112,7 @@ class Annotation:
             other,
             valid=self.valid.resize(source, goal, other.size),
             labels=self.labels,
+            multilabel=self.multilabel,
             boxes=corners.reshape(-1, 4).astype(np.float32),
             outlines=tuple(
                 each and each.resize(source, goal, other.size) for each in self.outlines

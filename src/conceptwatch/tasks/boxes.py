@@ -36,7 +36,13 @@ def per_image(targets: Any, count: int) -> list[Mapping[str, Any]]:
                 f"YOLO targets must be rows of (image, class, cx, cy, w, h), but for {count} "
                 f"images the first column holds {owners.unique().tolist()[:8]}."
             )
-        return [{key: targets[key][owners == i] for key in ("cls", "bboxes")} for i in range(count)]
+        own = [{key: targets[key][owners == i] for key in ("cls", "bboxes")} for i in range(count)]
+        if isinstance(targets.get("masks"), Tensor):
+            for target, masks in zip(
+                own, _yolo_masks(targets["masks"], owners, count), strict=True
+            ):
+                target["masks"] = masks
+        return [*own]
     if isinstance(targets, Mapping):
         columns = {key: targets[key] for key in _PER_IMAGE_KEYS if key in targets}
         if columns and all(len(column) == count for column in columns.values()):
@@ -48,6 +54,21 @@ def per_image(targets: Any, count: int) -> list[Mapping[str, Any]]:
         f"Expected a dict with 'boxes' and 'labels' for each of the {count} images, but the "
         f"targets are {describe(targets)}. Convert them with task=cw.Detection(batch=...)."
     )
+
+
+def _yolo_masks(masks: Tensor, owners: Tensor, count: int) -> list[Tensor]:
+    """They are one plane an object, or one an image in which its objects are numbered from 1."""
+    owned = [owners == image for image in range(count)]
+    if len(masks) == len(owners) and (len(masks) != count or masks.max() <= 1):
+        return [masks[own] for own in owned]
+    if len(masks) != count:
+        raise SetupError(
+            f"YOLO masks are {describe(masks)}, which is neither one for each of the {count} "
+            f"images nor for each of the {len(owners)} boxes. Drop them in "
+            "task=cw.Detection(batch=...)."
+        )
+    numbers = (torch.arange(1, int(own.sum()) + 1, device=masks.device) for own in owned)
+    return [plane == own[:, None, None] for plane, own in zip(masks, numbers, strict=True)]
 
 
 def read_boxes(
@@ -84,7 +105,7 @@ def read_boxes(
         corners = _to_corners(boxes.float().reshape(-1, 4)[keep], known, blank.frame)
     has_area = (corners[:, 2:] > corners[:, :2]).all(1)
     slots = keep.nonzero()[has_area, 0].tolist()
-    outlines = _outlines(target.get("masks"), len(labels), blank)
+    outlines = _outlines(target.get("masks"), len(labels), blank, is_yolo="cls" in target)
     return replace(
         blank,
         labels=tuple(labels[slots].tolist()),
@@ -140,11 +161,16 @@ def _to_corners(boxes: Tensor, box_format: BoxFormat | None, frame: tuple[int, i
     return corners * corners.new_tensor(frame[::-1] * 2) if scale else corners
 
 
-def _outlines(given: Any, count: int, blank: Annotation) -> list[Mask | None]:
+def _outlines(given: Any, count: int, blank: Annotation, is_yolo: bool) -> list[Mask | None]:
     """An empty instance mask says nothing, so its box stands in."""
     if given is None or not count:
         return [None] * count
     masks, size = torch.as_tensor(given).as_subclass(Tensor), blank.size
+    if is_yolo and masks.ndim == 3 and len(masks) == count:
+        # YOLO keeps them at a fraction of the image's size.
+        small, whole = (0, 0, masks.shape[2], masks.shape[1]), (0, 0, size[1], size[0])
+        resized = (mask.resize(small, whole, size) & blank.inside for mask in encode_masks(masks))
+        return [outline if outline.area else None for outline in resized]
     if masks.shape not in ((count, *size), (count, 1, *size)):
         raise SetupError(
             f"A target's masks are {describe(masks)}, but its {count} boxes need {(count, *size)}. "

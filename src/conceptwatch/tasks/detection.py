@@ -111,6 +111,22 @@ class Detection(Task):
         scores = self.score(prediction, annotation, slots, probabilities)
         return scores >= max(self.min_score, _CONFIDENT)
 
+    def shows_class(
+        self, prediction: Prediction, annotation: Annotation, probabilities: bool
+    ) -> Tensor:
+        assert isinstance(prediction, Detections)
+        is_own = prediction.labels == annotation.labels[0]
+        return (is_own & (prediction.scores >= self.min_score)).any()
+
+    def predicted_label(
+        self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
+    ) -> int | None:
+        assert isinstance(prediction, Detections)
+        box = torch.from_numpy(annotation.boxes[slot : slot + 1]).to(prediction.corners.device)
+        is_there = box_iou(prediction.corners.float(), box)[:, 0] >= self.min_iou
+        scores = prediction.scores * is_there
+        return int(prediction.labels[scores.argmax()]) if (scores >= _CONFIDENT).any() else None
+
     def final_boxes(self, prediction: Prediction, label: int | None) -> Detections:
         """The boxes of ``label``, or of all classes, after the threshold and NMS."""
         assert isinstance(prediction, Detections)

@@ -106,6 +106,19 @@ class Mask:
         band_heights = np.bincount(np.arange(height) * cells[0] // height)
         return grid / (band_heights[:, None] * width / cells[1])
 
+    def flip(self, vertical: bool, horizontal: bool) -> Mask:
+        (height, width), (rows, starts, stops) = self.size, self._by_row()
+        starts, stops = (width - stops, width - starts) if horizontal else (starts, stops)
+        runs = _from_rows(height - 1 - rows if vertical else rows, starts, stops, self.size).runs
+        return _covered([runs], 1, self.size)
+
+    def spread_pixels(self, most: int) -> np.ndarray:
+        """The rows and the columns, 2 × count, of up to ``most`` pixels at even distances."""
+        ends = (self.runs[:, 1] - self.runs[:, 0]).cumsum()
+        numbers = np.linspace(0, self.area - 1, min(most, self.area)).astype(int)
+        runs = ends.searchsorted(numbers, "right")
+        return np.stack(np.divmod(self.runs[runs, 1] - ends[runs] + numbers, self.size[1] + 1))
+
     def to_tensor(self, device: torch.device | str = "cpu") -> Tensor:
         return decode_masks([self], device)[0]
 

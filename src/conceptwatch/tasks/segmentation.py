@@ -30,6 +30,8 @@ class Segmentation(Task):
             one value, if any, that is no class of the model.
         multilabel: whether each output channel is a yes or no of its own. Needed only where the
             masks have one channel a class, and pixels with no class or several.
+        probabilities: whether the output holds probabilities and not logits. By default it is told
+            from the operations that make it.
         weights: the ``w_j`` of equation 4. ``"uniform"`` starts with 1 on each predicted pixel,
             ``"confidence"`` with the predicted probability.
         roi: explain only the predictions in this region: height × width, or one such map for each
@@ -44,6 +46,7 @@ class Segmentation(Task):
         *,
         ignore_index: int | Sequence[int] | None = None,
         multilabel: bool | None = None,
+        probabilities: bool | None = None,
         weights: Literal["uniform", "confidence"] = "uniform",
         roi: Tensor | None = None,
         batch: Callable[[Any], tuple[Any, Any]] | None = None,
@@ -59,7 +62,7 @@ class Segmentation(Task):
             None if ignore_index is None else torch.as_tensor(ignore_index).flatten().tolist()
         )
         self.multilabel, self.weights, self.roi = multilabel, weights, roi
-        self._seen_ones = False
+        self.probabilities, self._seen_ones = probabilities, False
 
     def parse(self, images: Any, targets: Any) -> Batch:
         batch = read_images(images)
@@ -164,6 +167,23 @@ class Segmentation(Task):
         agrees = 1 - wrong / (said + true - 2 * said * true) >= _AGREEMENT
         return torch.where((true == 0) | (true == 1), true * said >= 0.5, agrees)
 
+    def shows_class(
+        self, prediction: Prediction, annotation: Annotation, probabilities: bool
+    ) -> Tensor:
+        return self.score(prediction, annotation, [0], probabilities)[0] > 0.5
+
+    def predicted_label(
+        self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
+    ) -> int | None:
+        own = prediction.scores[:, annotation.region(slot).to_tensor(prediction.scores.device)]
+        if not annotation.multilabel:
+            return int(own.argmax(0).bincount(minlength=1).argmax())
+        said = (own > (0.5 if probabilities else 0.0)).float().mean(1)
+        if not said.max() > 0.5:
+            return None
+        label = annotation.labels[slot]
+        return label if said[_channel(prediction, label)] > 0.5 else int(said.argmax())
+
     def predicted_mask(
         self, prediction: Prediction, label: int | None, probabilities: bool
     ) -> Tensor:
@@ -218,7 +238,8 @@ def _confidence(
     """The probability of the class at each pixel, in at least float32."""
     own = full_precision(prediction.scores[_channel(prediction, label)])
     if probabilities:
-        return own
+        # The masks of several queries can add up to more.
+        return own.clamp(0, 1)
     return own.sigmoid() if multilabel else (own - prediction.log_total).exp()
 
 

@@ -56,18 +56,19 @@ class Store:
         keys = self._blobs(run, monitor, [moment])[moment]
         return self._read(keys[place]) if 0 < place < len(keys) else None
 
-    def trends(self, run: str) -> dict[int, list[float | None]]:
-        """For each label, its reliance at each moment."""
+    def trends(self, run: str) -> dict[str, list[float | None]]:
+        """For each label, or label/loader, its reliance at each moment."""
         moments = [each["id"] for each in self.runs(run).get(run, [])]
         blobs = self._blobs(run, "context_bias", moments)
-        trends: dict[int, list[float | None]] = defaultdict(lambda: [None] * len(moments))
+        trends: dict[str, list[float | None]] = defaultdict(lambda: [None] * len(moments))
         # Each read waits about 30 ms for TensorBoard's data server.
         with ThreadPoolExecutor(32) as pool:
             parts = list(pool.map(lambda keys: self._read_part(keys, "verdicts"), blobs.values()))
         for place, verdicts in enumerate(parts):
             for verdict in verdicts or ():
                 if verdict["reliance"] is not None and verdict.get("tested_at") is None:
-                    trends[verdict["label"]][place] = round(verdict["reliance"], 2)
+                    loader = f"/{verdict['loader']}" if verdict.get("loader") else ""
+                    trends[f"{verdict['label']}{loader}"][place] = round(verdict["reliance"], 2)
         return trends
 
     def _blobs(self, run: str, monitor: str, moments: list[str]) -> dict[str, list[str]]:

@@ -11,6 +11,7 @@ function evidence(part, verdict) {
     {},
     html("h3", {}, "The same object, with other surroundings"),
     hint("The largest losses, with the model's score under each picture. ",
+      verdict.has_phantom && "Where the object is erased, its surroundings alone bring that score up. ",
       verdict.concepts.length > 0 && "The heatmaps are the concepts that carry the alert."),
     dated(part),
     part.data.map((tiles) =>
@@ -74,16 +75,17 @@ function card(part, entry, isCarrier) {
   );
 }
 
-export async function classView(source, { label }) {
+export async function classView(source, { key }) {
+  const [label] = key.split("/");
   const [verdicts, concepts, atlas] = await Promise.all([
     verdictsOf(source),
     source.part("context_bias", `concepts/${label}`, true),
     source.part("context_bias", `atlas/${label}`, true),
   ]);
-  const verdict = verdicts?.find((each) => each.label === label);
+  const verdict = verdicts?.find((each) => each.key === key);
   if (!verdict) return hint("This validation has no objects of this class.");
   const swaps = ["alert", "undecided"].includes(verdict.status) &&
-    (await source.part("context_bias", `evidence/${label}`, true));
+    (await source.part("context_bias", `evidence/${key}`, true));
   const carriers = new Set(verdict.concepts?.map(conceptName));
   const cards = new Map(
     atlas?.data.entries.map((e) => [conceptName(e), card(atlas, e, carriers.has(conceptName(e)))]));

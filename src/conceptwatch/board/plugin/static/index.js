@@ -25,7 +25,7 @@ function followTheme() {
 
 class Tab {
   constructor() {
-    Object.assign(this, { view: overview, label: null, drawn: 0, listing: null });
+    Object.assign(this, { view: overview, key: null, drawn: 0, listing: null });
     this.pickers = [["Run", false], ["Compare with", true]].map((own) => new Picker(...own, () => this.draw()));
     this.buttons = new Map(
       [...VIEWS].map(([view, title]) => [view, html("button", { onclick: () => this.go(view) }, title)]));
@@ -37,13 +37,13 @@ class Tab {
     });
   }
 
-  async go(view, label = this.label) {
+  async go(view, key = this.key) {
     const isBack = this.view === classView && view === overview;
-    Object.assign(this, { view, label });
+    Object.assign(this, { view, key });
     await this.draw();
     window.scrollTo(0, 0);
     if (view === classView) this.main.querySelector("h2")?.focus({ preventScroll: true });
-    if (isBack) this.focusOn(`link/${label}`);
+    if (isBack) this.focusOn(`link/${key}`);
   }
 
   focusOn(key, options) {
@@ -56,9 +56,9 @@ class Tab {
 
   async column(source, place, sources) {
     const context = {
-      label: this.label,
+      key: this.key,
       leader: place > 0 && sources[0],
-      open: (label) => this.go(classView, label),
+      open: (key) => this.go(classView, key),
     };
     const content = source.moment.is_newer
       ? hint("A later release of conceptwatch wrote this run. Upgrade the package to see it.")

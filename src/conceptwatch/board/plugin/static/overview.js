@@ -31,11 +31,20 @@ function trend(values, place, status) {
   );
 }
 
-function remark({ leans_on, neighbours = [], reason, objects, tested_at }) {
-  const against = neighbours.length && `against ${neighbours.join(" and ")}`;
+const AGAINST = {
+  "worst backgrounds": "the worst backgrounds",
+  rim: "a foreign rim",
+  place: "other places",
+  synthetic: "synthetic backgrounds",
+};
+
+function remark({ leans_on, neighbours = [], test, has_phantom, phantom, reason, objects, tested_at }) {
+  const other = neighbours.join(" and ") || AGAINST[test];
+  const against = other && `against ${other}`;
+  const alone = has_phantom && `phantom ${percent(phantom)}`;
   const cause = leans_on != null ? `leans on ${leans_on}` : against;
   const age = tested_at != null && `as of step ${tested_at}`;
-  return [objects && `${objects} objects`, cause, reason, age].filter(Boolean).join("; ");
+  return [objects && `${objects} objects`, cause, alone, reason, age].filter(Boolean).join("; ");
 }
 
 export async function verdictsOf(source) {
@@ -43,7 +52,11 @@ export async function verdictsOf(source) {
   const classes = verdicts ? null : await source.part("context_bias", "classes");
   const untested = ([label, name]) => ({ label, name, status: "not tested", reason: "swaps=False" });
   const rank = ({ status, reliance }) => (status === "alert" ? 1e3 : 0) + (reliance ?? -1e3);
-  return (verdicts?.data ?? classes?.data.map(untested))?.sort((a, b) => rank(b) - rank(a));
+  // A class has a verdict for each data loader.
+  const keyed = (each) =>
+    each.loader ? { ...each, key: `${each.label}/${each.loader}`, name: `${each.name} (loader ${each.loader})` }
+      : { ...each, key: `${each.label}` };
+  return (verdicts?.data ?? classes?.data.map(untested))?.map(keyed).sort((a, b) => rank(b) - rank(a));
 }
 
 /** A second run lists its classes in the order of the `leader`, so that rows can be compared. */
@@ -55,10 +68,10 @@ export async function overview(source, { open, leader }) {
     leader && verdictsOf(leader),
   ]);
   if (!verdicts) return missing("verdicts", "cw.ContextBiasMonitor()");
-  const order = [...(leading || []), ...verdicts].map(({ label }) => label);
-  verdicts.sort((a, b) => order.indexOf(a.label) - order.indexOf(b.label));
+  const order = [...(leading || []), ...verdicts].map(({ key }) => key);
+  verdicts.sort((a, b) => order.indexOf(a.key) - order.indexOf(b.key));
   const link = (verdict, text, kind) =>
-    html("button", { class: kind, "data-key": `${kind}/${verdict.label}`, onclick: () => open(verdict.label) }, text);
+    html("button", { class: kind, "data-key": `${kind}/${verdict.key}`, onclick: () => open(verdict.key) }, text);
   const row = (verdict) => {
     const { status, reliance, lower, upper } = verdict;
     const bounds = ` ${lower > -1 && lower != null ? percent(lower) : "under -100%"} to ${percent(upper)}`;
@@ -67,7 +80,7 @@ export async function overview(source, { open, leader }) {
       badge(status),
       reliance != null && [html("b", {}, percent(reliance)), html("small", {}, bounds)],
       reliance != null && interval(verdict),
-      trends[verdict.label] && trend(trends[verdict.label], source.place, status),
+      trends[verdict.key] && trend(trends[verdict.key], source.place, status),
       html("small", { class: "remark" }, remark(verdict)),
     ];
   };

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..sampling import Sample
+from .sample import Sample
 
 # (mean, deviation) of the usual ways to scale a photograph: none, bytes, ±1 and ImageNet's.
 _USUAL = (
@@ -18,8 +18,23 @@ _USUAL = (
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 )
 _IMAGES_READ = 16
-#: An image → 3 × height × width in [0, 1], on its device.
-Colours = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Colours:
+    """For each of three channels: a shade between 0 and 1 is ``offset + scale * value``."""
+
+    offset: Tensor
+    scale: Tensor
+
+    def __call__(self, image: Tensor) -> Tensor:
+        """3 × height × width, on the image's device."""
+        offset, scale = (each.to(image.device)[:, None, None] for each in (self.offset, self.scale))
+        return offset.addcmul(three_channels(image), scale).clamp_(0, 1)
+
+    def invert(self, shades: Tensor) -> Tensor:
+        offset, scale = (each[: len(shades), None, None] for each in (self.offset, self.scale))
+        return (shades - offset) / scale
 
 
 def three_channels(image: Tensor) -> Tensor:
@@ -39,16 +54,11 @@ def colours_of(images: Iterable[Tensor]) -> Colours:
     for mean, deviation in map(torch.tensor, _USUAL):
         darkest, lightest = (low * deviation + mean).min(), (high * deviation + mean).max()
         if darkest > -0.02 and 0.2 < lightest < 1.02:
-            return partial(_rescale, mean, deviation)
+            return Colours(mean, deviation)
     scale = 1 / (high - low).clamp(min=1e-12)
-    return partial(_rescale, -low * scale, scale)
+    return Colours(-low * scale, scale)
 
 
 def sample_colours(sample: Sample) -> Colours:
     keys = sample.images[:_IMAGES_READ]
     return sample.ranks.gather(lambda: colours_of(sample.load([k]).images[0] for k in keys))[0]
-
-
-def _rescale(offset: Tensor, scale: Tensor, image: Tensor) -> Tensor:
-    offset, scale = (each.to(image.device)[:, None, None] for each in (offset, scale))
-    return offset.addcmul(three_channels(image), scale).clamp_(0, 1)

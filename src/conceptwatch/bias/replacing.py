@@ -1,0 +1,64 @@
+"""Swaps that leave an object in its image, and replace a neighbour or its rim."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..tasks import Annotation, Batch, Mask
+from .neighbours import NEARBY
+from .pixels import as_floats, as_type, planes, resize_onto, texture_from
+from .swaps import EDGE, SwappedImages, SwapSpec, ignored, rivals, widen
+
+
+def replace_regions(
+    specs: Sequence[SwapSpec], sources: Batch, controls: Batch, foreigners: Batch
+) -> SwappedImages:
+    """Fill a hole in the source: with the same thing from the control, and with other things."""
+    images, own = as_floats(sources.stacked()), sources.annotations
+    triples = zip(specs, own, controls.annotations, foreigners.annotations, strict=True)
+    plan = _plan_rim if specs[0].kind == "rim" else _plan_neighbour
+    plans = [
+        plan(spec, source, control.resized_to(source), foreign.resized_to(source))
+        for spec, source, control, foreign in triples
+    ]
+    holes, *wanted = zip(*plans, strict=True)
+    fillers = [
+        texture_from(resize_onto(donors, images, own), masks, holes)
+        for donors, masks in zip((controls, foreigners), wanted, strict=True)
+    ]
+    in_hole, dtype = planes(holes, images), sources.images[0].dtype
+    control, foreign = (
+        Batch(as_type(torch.where(in_hole, filler, images), dtype), own, sources.as_list)
+        for filler in fillers
+    )
+    return SwappedImages(control, foreign, fillers[1], [all(m.area for m in p) for p in plans])
+
+
+def _plan_neighbour(
+    spec: SwapSpec, source: Annotation, control: Annotation, foreign: Annotation
+) -> tuple[Mask, Mask, Mask]:
+    """The hole, and each donor's pixels that may fill it. Spared classes are in none of them."""
+    hole, alike = (
+        each.region_of([spec.neighbour]) - each.region_of(spec.spared) for each in (source, control)
+    )
+    taken = widen(foreign.region_of({spec.neighbour, *spec.spared}), EDGE)
+    return hole, alike, foreign.inside - ignored(foreign) - taken
+
+
+def _plan_rim(
+    spec: SwapSpec, source: Annotation, control: Annotation, foreign: Annotation
+) -> tuple[Mask, Mask, Mask]:
+    """The object's rim, and those of the control's object and of a foreign one."""
+    label, whole = source.labels[spec.slot], source.inside.area
+
+    def rim(annotation: Annotation, slot: int) -> Mask:
+        region = annotation.region(slot)
+        around = (widen(region, NEARBY) & annotation.inside) - region
+        return around - annotation.region_of([label]) - ignored(annotation)
+
+    area = max(1, source.areas[spec.slot]) / whole
+    others = rivals(foreign.labels, foreign.areas / whole, area, set(control.labels))
+    elsewhere = rim(foreign, others[0]) if others else foreign.inside - ignored(foreign)
+    return rim(source, spec.slot), rim(control, spec.replaced), elsewhere

@@ -1,0 +1,95 @@
+"""Looks for the few foreign backgrounds on which a class fails, which a mean would hide.
+
+Most images that lack a class can have its cue too. Any search finds some bad backgrounds, so the
+controls are searched alike, and what is found is confirmed with other objects.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import cycle
+
+from ..sampling import ObjectId
+from .decision import WORST_LOSS
+from .donors import DONORS_AN_OBJECT, Donors, Swap, swap_onto
+from .swap_test import SwapTest
+from .swapper import Swapper
+
+# A donor fails an object that keeps under this share of its score on the other one.
+_KEPT = 1 - WORST_LOSS
+# A search goes on while one swap in so many fails on the foreign side, and so many times as
+# often as on the controls.
+_RAREST, _OFTENER = 50, 3
+
+
+class Search:
+    """``queue`` has swaps onto the donors that are least like the class's images, these first."""
+
+    def __init__(
+        self,
+        test: SwapTest,
+        found: Sequence[ObjectId],
+        donors: Donors,
+        swapper: Swapper,
+        scenes: Mapping[bytes, Hashable],
+    ) -> None:
+        self.test, self._swapper, self._scenes = test, swapper, scenes
+        controls, foreigners = donors.least_alike(test.label)
+        met = {swap.spec.foreign for swap in test.swaps}
+        objects, self.queue = cycle(found), []
+        for control, foreign in zip(cycle(controls), (k for k in foreigners if k not in met)):
+            pasted = next(each for each in objects if each.image != control.image)
+            self.queue.append(swap_onto(pasted, control, foreign, "background"))
+
+    @property
+    def is_suspicious(self) -> bool:
+        control, foreign = self._failures()
+        return foreign > _OFTENER * control and _RAREST * foreign >= len(self._scored())
+
+    @property
+    def chance(self) -> float:
+        """That so many of the failures would fall on the foreign side, if the sides were alike."""
+        control, foreign = self._failures()
+        total = control + foreign
+        return float(sum(math.comb(total, n) for n in range(control + 1)) / 2**total)
+
+    def confirmation(self) -> SwapTest:
+        """The failing foreign donors against as many of the worst controls, with other objects."""
+        failed = self._failed(1)
+        by_control = sorted(self._scored(), key=lambda swap: self._kept(swap)[0])[: len(failed)]
+        used = {swap.object for swap in (*failed, *by_control)}
+        candidates = [each for each in self.test.candidates if each not in used]
+        places = {each: place for place, each in enumerate(candidates)}
+
+        def swaps_of(found: ObjectId) -> list[Swap]:
+            swaps = []
+            for turn in range(min(DONORS_AN_OBJECT, len(failed))):
+                place = (places[found] + turn) % len(failed)
+                worst = by_control[place].spec
+                control = ObjectId(0, worst.control, worst.replaced, found.label)
+                swaps.append(swap_onto(found, control, failed[place].spec.foreign, "background"))
+            return [swap for swap in swaps if swap.spec.control != found.image]
+
+        return SwapTest("worst backgrounds", self.test.label, candidates, swaps_of)
+
+    def _scored(self) -> list[Swap]:
+        scores = self._swapper.scores
+        own = (swap for swap in (*self.test.swaps, *self.queue) if swap in scores)
+        own = (swap for swap in own if self._swapper.is_detected(swap.object))
+        return [swap for swap in own if all(map(math.isfinite, scores[swap]))]
+
+    def _kept(self, swap: Swap) -> list[float]:
+        return [
+            score / self._swapper.originals[swap.object] for score in self._swapper.scores[swap]
+        ]
+
+    def _failed(self, side: int) -> list[Swap]:
+        """The swaps that fail on the control, which is side 0, or on the foreign image."""
+        kept = ((swap, self._kept(swap)) for swap in self._scored())
+        return [s for s, k in kept if k[1 - side] > _KEPT and k[side] < _KEPT * k[1 - side]]
+
+    def _failures(self) -> tuple[int, int]:
+        """How many scenes fail among the controls, and among the foreign images."""
+        controls = {self._scenes[swap.spec.control] for swap in self._failed(0)}
+        return len(controls), len({self._scenes[swap.spec.foreign] for swap in self._failed(1)})
