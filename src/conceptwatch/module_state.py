@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
 # A longer container holds data, such as a validation's outputs. Its items are not looked into.
@@ -43,14 +44,29 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
             step()
 
 
+@contextmanager
+def kept_buffers(module: nn.Module) -> Iterator[None]:
+    """The module works on copies of its buffers, which are dropped afterwards."""
+    tables = [each._buffers for each in module.modules()]
+    originals = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table |= {k: v.clone() for k, v in table.items() if v is not None and not is_lazy(v)}
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            _refill(table, original)
+
+
 def _undo_steps(value: Any, depth: int) -> list[Callable[[], object]]:
     """How to take back changes in place. The value stays the same object, as others may hold it."""
     if value is None or isinstance(value, int | float | str):
         return []
     if isinstance(value, Tensor):
-        # Outside inference mode, a tensor that was made inside it cannot be changed.
-        if value.is_inference() or value.is_meta or value.layout != torch.strided:
+        if value.is_meta or value.layout != torch.strided:
             return []
+        if value.is_inference():
+            return [partial(torch.inference_mode()(value.copy_), value.clone())]
         return [partial(_restore_tensor, value, value.data, value.data.clone())]
     if isinstance(value, np.ndarray):
         is_plain = type(value) is np.ndarray and value.flags.writeable

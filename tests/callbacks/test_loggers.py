@@ -121,6 +121,6 @@ def test_with_80_classes_few_are_drawn_at_a_time_and_all_at_the_end(tmp_path):
     [config] = written.Tensors("custom_scalars__config__")
     charts = Layout.FromString(config.tensor_proto.string_val[0]).category[0].chart
     assert (
-        sum(bool(re.match(charts[2].multiline.tag[0], name)) for name in written.Tags()["scalars"])
+        sum(bool(re.match(charts[3].multiline.tag[0], name)) for name in written.Tags()["scalars"])
         == 80
     )

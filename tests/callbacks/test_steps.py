@@ -1,11 +1,14 @@
 """The monitors measure what the network gets in the user's step, for each data loader."""
 
+import copy
 import json
+from functools import partial
 
 import pytest
 import torch
 from torch.nn.functional import interpolate, pad
 from torch.utils.data import DataLoader
+from torchmetrics import MeanMetric
 
 import conceptwatch as cw
 from tests.bias.worlds import NAMES, Detector, Segmenter, Watched, batches, boxed, scenes
@@ -42,6 +45,7 @@ PREPARATIONS = {
     "resized": lambda x: interpolate(x / 200, (48, 72)),
     "padded": lambda x: pad(x / 200, (0, 8, 0, 8)),
     "letterboxed": lambda x: pad(interpolate(x.flip(3) / 200, (48, 48)), (8, 8)),
+    "brightened": lambda x: (x / 200) ** 1.5,
     "doubled": lambda x: torch.cat([x, x.flip(3)]) / 200,
 }
 
@@ -152,3 +156,75 @@ def test_the_release_check_fails_if_no_batch_ran(limit):
     data = DataLoader([]) if limit else batches(scenes())
     with pytest.raises(cw.BiasCheckError, match="No batch ran"):
         trainer_with(monitor, limit_val_batches=limit).validate(Watched(Segmenter(0)), data)
+
+
+class Counts(Prepares):
+    """It keeps count before it calls the network, in each of the usual ways."""
+
+    def __init__(self, call):
+        super().__init__(Segmenter(0.6), call)
+        self.mean, self.average = MeanMetric(), copy.deepcopy(self.net)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def on_validation_epoch_start(self):
+        self.mean.reset()
+
+    def validation_step(self, batch, batch_idx):
+        self.mean.update(batch[0].float())
+        self.seen += len(batch[0])
+        CALLS.append(batch_idx)
+        self.prepare(self, batch[0], batch_idx)
+
+
+CALLS = []
+CALLS_OF_THE_NETWORK = {
+    "one by one": lambda m, x, _: [m.net(each[None] / 200) for each in x],
+    "each with its mirror image": lambda m, x, _: [
+        m.net(torch.stack([each, each.flip(2)]) / 200) for each in x
+    ],
+    "past the hooks": lambda m, x, _: m.net.forward(x / 200),
+    "by keyword": lambda m, x, _: m.net(images=x / 200),
+    "an average": lambda m, x, _: m.average(x / 200),
+    "not the first batch": lambda m, x, number: number and m.net(x / 200),
+    "flipped at times": lambda m, x, number: m.net(x.flip(3) / 200 if number % 2 else x / 200),
+    "padded at times": lambda m, x, number: m.net(pad(x / 200, (0, 8 * (number % 2)))),
+}
+
+
+@pytest.mark.parametrize("name", CALLS_OF_THE_NETWORK)
+def test_however_the_network_is_called_the_step_runs_once(name):
+    pairs, module = as_bytes(scenes()), Counts(CALLS_OF_THE_NETWORK[name])
+    CALLS.clear()
+    monitor = cw.ContextBiasMonitor(NAMES, concepts=False, model="net")
+    trainer = trainer_with(monitor, max_epochs=1, num_sanity_val_steps=0)
+    trainer.fit(module, batches(scenes(8)), batches(pairs))
+    assert monitor.alerts[0].reliance == pytest.approx(0.6, abs=0.03)
+    assert [*range(8)] == CALLS and module.seen == 60
+    assert not any(each._forward_pre_hooks or "forward" in vars(each) for each in module.modules())
+
+
+def test_a_trial_run_of_the_step_leaves_its_counts_as_they_were():
+    module, data = Counts(CALLS_OF_THE_NETWORK["by keyword"]), batches(as_bytes(scenes()))
+    del module.average
+    trainer_with().validate(module, data, verbose=False)
+    before = module.mean.compute(), module.mean.weight.clone(), module.seen.clone()
+    assert cw.audit(module, data, NAMES, concepts=False).alerts
+    assert before == (module.mean.compute(), module.mean.weight, module.seen)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_network_or_step_is_followed_and_not_compiled_again(whole):
+    def compilations(*monitors):
+        torch.compiler.reset()
+        graphs, module = [], Prepares(Segmenter(0.6), PREPARATIONS["mirrored"])
+        compiled = partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph)
+        if whole:
+            module.validation_step = compiled(module.validation_step)
+        else:
+            module.net = compiled(module.net)
+        trainer_with(*monitors).validate(module, batches(as_bytes(scenes(64))), verbose=False)
+        return len(graphs)
+
+    monitor = cw.ContextBiasMonitor(NAMES, concepts=False)
+    assert compilations(monitor) == compilations() > 0
+    assert monitor.alerts[0].reliance == pytest.approx(0.6, abs=0.03)

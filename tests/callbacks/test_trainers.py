@@ -58,11 +58,16 @@ VARIANTS = {
     "gradient checkpointing": lambda net: (Checkpointed(net), loader()),
     "SyncBatchNorm": lambda net: (Module(nn.SyncBatchNorm.convert_sync_batchnorm(net)), loader()),
     "an iterable data set": lambda net: (Module(net), DataLoader(Stream(), 3)),
-    "two loaders": lambda net: (
-        Module(net),
-        [DataLoader(Subset(dataset(), part), 2) for part in (range(5), range(5, 8))],
-    ),
 }
+
+
+def test_all_but_the_verdicts_pool_the_loaders():
+    net, halves = Skips(), [DataLoader(Subset(dataset(), n), 2) for n in (range(5), range(5, 8))]
+    split, whole = (
+        {name: value for name, value in figures(Module(net), data).items() if name[:5] != "bias/"}
+        for data in (halves, loader())
+    )
+    assert whole and split == pytest.approx(whole, abs=2e-4)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -182,7 +187,7 @@ def test_presets(name, expected, monkeypatch):
     monkeypatch.setattr("sys.argv", ["main.py"])
     arguments = ["--config", str(PRESETS / f"{name}.yaml"), "--trainer.accelerator=cpu"]
     cli = LightningCLI(Preset, args=arguments, run=False, seed_everything_default=0)
-    cli.model.net.reliance = 0.1
+    cli.model.net.reliance = 0.02
     assert expected in cli.trainer.validate(cli.model, verbose=False)[0]
 
 

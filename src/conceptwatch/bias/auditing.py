@@ -127,6 +127,8 @@ def audit(
             if hasattr(model, "validation_step"):
                 batch = tree_map_only(Tensor, lambda each: each.to(device), batch)
             step = Step(model, network, "validation_step", batch, number)
+            if task is None or task.forward is None:
+                step.try_out(device)
             if frozen is None and (one := collector.check(step, device)):
                 assert collector.reader.task is not None
                 frozen = FrozenModel(network, collector.reader.task, device)

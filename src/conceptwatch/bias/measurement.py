@@ -85,7 +85,7 @@ class BiasSettings:
     ) -> tuple[Layers, list[str]]:
         """Try them on one image. Returns ``layers`` or the default ones, and their full names."""
         if self.backgrounds is not None:
-            self.backgrounds.check(one.images[0], next(iter(reader.preparations.values())))
+            self.backgrounds.check(one.images[0], next(iter(reader.preparations.values()), None))
         if self.method is None:
             return layers, []
         explainer = Explainer(model, layers, self.method)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -164,8 +165,14 @@ class Monitor(Callback, ABC):
     ) -> None:
         if trainer.num_sanity_val_steps or trainer.global_step or not trainer.enable_validation:
             return
+        step = self.step_for(trainer, batch, 0, 0)
         try:
-            self._check_setup(trainer, self._step(trainer, batch, 0, 0))
+            with suppress(SetupError):
+                return self._check_setup(trainer, step)
+            # The network may need its images prepared.
+            step = self.step_for(trainer, batch, 0, 0)
+            step.try_out(pl_module.device)
+            self._check_setup(trainer, step)
         except SetupError as error:
             raise type(error)(
                 f"{error}\n(This was a training batch, as the sanity check is off. If validation "
@@ -185,12 +192,24 @@ class Monitor(Callback, ABC):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if trainer.sanity_checking and not trainer.global_step:
-            self._check_setup(trainer, self._step(trainer, batch, batch_idx, dataloader_idx))
-        elif self._is_due:
-            self.collect(trainer, batch, batch_idx, dataloader_idx)
+        if self._is_due or _is_first_sanity_check(trainer):
+            with self._budget.spending():
+                step = self.step_for(trainer, batch, batch_idx, dataloader_idx)
+                self.collector.watch(step, pl_module.device)
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        if (step := self.collector.step) is None:
+            return
+        step.stop()
+        if self._is_due:
+            self.collect(trainer, step)
+        elif _is_first_sanity_check(trainer):
+            self._check_setup(trainer, step)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.collector.stop_watching()
         if self._is_due:
             self.finish(trainer)
         elif not trainer.sanity_checking:
@@ -207,10 +226,12 @@ class Monitor(Callback, ABC):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self.collector.stop_watching()
         self.collector.close()
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
 
@@ -220,9 +241,8 @@ class Monitor(Callback, ABC):
         self._is_due, self._setup_error = True, None
         self.collector.request(self, self.sampled_per_class, self._memory_gb)
 
-    def collect(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+    def collect(self, trainer: Trainer, step: Step) -> None:
         with self._budget.spending():
-            step = self._step(trainer, batch, batch_idx, dataloader_idx)
             try:
                 if self._setup_error is None:
                     self._check_setup(trainer, step)
@@ -277,20 +297,22 @@ class Monitor(Callback, ABC):
             partial(check_sigterm, trainer),
         )
 
-    def _step(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Step:
+    def step_for(self, trainer: Trainer, batch: Any, batch_idx: int, dataloader_idx: int) -> Step:
         module, (name, loaders) = trainer.lightning_module, step_of(trainer)
         network = find_network(module, self._network_name)
         return Step(module, network, name, batch, batch_idx, dataloader_idx, loaders)
 
     def _check_setup(self, trainer: Trainer, step: Step) -> None:
         module, network = trainer.lightning_module, step.network
-        if self._is_checked:
+        if self._is_checked and not trainer.sanity_checking:
             return
         # A lazy module must get its weights from the user's own first pass and random state.
         if not trainer.global_step and any(map(nn.parameter.is_lazy, network.parameters())):
             return
         with isolated(module.device, exact=False):
             if (one := self.collector.check(step, module.device, trainer.training)) is None:
+                return
+            if self._is_checked:
                 return
             layers = own_layers(module, network, self._given_layers)
             self._layers, names = self._check(self._frozen_model(trainer), one, layers)
@@ -357,11 +379,17 @@ class FinalWeights(Callback):
         due = [monitor for monitor in monitors if not monitor.has_measured(trainer)]
         for monitor in due:
             monitor.begin()
+        # One for each sample. No step runs now, so one that may prepare images is tried out.
+        owners = {each.collector: each for each in due}
+        tried = {c: any(ranks_of(trainer).gather(c.reader.may_prepare)) for c in owners}
         try:
             with isolated(pl_module.device, exact=False), evaluating(pl_module.modules()):
                 for batch in validation_batches(trainer) if due else ():
+                    steps = {c: owner.step_for(trainer, *batch) for c, owner in owners.items()}
+                    for collector in filter(tried.get, owners):
+                        steps[collector].try_out(pl_module.device)
                     for monitor in due:
-                        monitor.collect(trainer, *batch)
+                        monitor.collect(trainer, steps[monitor.collector])
         except Exception as error:
             for monitor in due:
                 monitor.collector.fail(error)
@@ -369,6 +397,10 @@ class FinalWeights(Callback):
             monitor.finish(trainer)
         for monitor in monitors:
             monitor.sum_up(trainer)
+
+
+def _is_first_sanity_check(trainer: Trainer) -> bool:
+    return trainer.sanity_checking and not trainer.global_step
 
 
 def _monitors_of(trainer: Any) -> list[Monitor]:

@@ -26,6 +26,10 @@ Groups = Callable[[Any], Iterable[Any]]
 # More unreadable labels than this are a wrong format, in which the others may be misread.
 _FEW_IMAGES, _SMALL_SHARE = 2, 0.05
 _MOST_NAMED = 5
+_UNSEEN = (
+    "the step was not seen to call the network, so it gets the batch's images as they are. If "
+    "they need preparing, do that in the task's forward="
+)
 
 
 class Collector:
@@ -36,6 +40,7 @@ class Collector:
     Attributes:
         reader: knows the task and the class names.
         groups: which images belong together.
+        step: the step that is running, if it is watched.
         left_out: a line for each image that was left out of the sample.
     """
 
@@ -43,29 +48,43 @@ class Collector:
         self, task: Task | None, class_names: dict[int, str] | None, groups: Groups | None = None
     ) -> None:
         self.reader, self.groups = BatchReader(task, class_names), groups
+        self.step: Step | None = None
         self._store: ImageStore | None = None
         self._reset()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a Trainer may be made during a validation. It gets no sample."""
-        return vars(self) | {"_store": None, "_samplers": {}, "_sample": None, "_requests": {}}
+        dropped = dict.fromkeys(["step", "_store", "_sample"])
+        return vars(self) | dropped | {"_samplers": {}, "_requests": {}}
 
     def _reset(self) -> None:
         self.left_out: list[str] = []
         self._requests: dict[object, int] = {}
         self._samplers: dict[int, Sampler] = {}
-        self._images = 0
+        self._images, self._has_step = 0, False
         self._label_errors: list[str] = []
         self._last_place: str | None = None
         self._fault: str | None = None
         self._sample: Sample | None = None
 
+    def watch(self, step: Step, device: torch.device) -> None:
+        """Before the step runs. Of several who ask for one batch, the first counts."""
+        if self.step is None or self.step.place != step.place:
+            self.stop_watching()
+            self.step = step
+            if self.reader.task is None or self.reader.task.forward is None:
+                step.watch(device)
+
+    def stop_watching(self) -> None:
+        if self.step is not None:
+            self.step.stop()
+        self.step = None
+
     def check(self, step: Step, device: torch.device, is_training: bool = False) -> Batch | None:
         """Try the set-up on one batch. Returns one of its images, if any can be used."""
-        one = self.reader.check(step, device)
+        one = self.reader.check(step, device, is_training)
         if one is not None and self.groups is not None and not is_training:
-            readable, errors = self.reader.read(step, device)
-            self._groups_of(step, len(readable) + len(errors))
+            self._groups_of(step, self.reader.read(step, device)[2])
         return one
 
     def request(self, user: object, per_class: int, memory_gb: float) -> None:
@@ -84,7 +103,7 @@ class Collector:
         is_open = self._store and self.reader.is_checked and not self._fault
         if not is_open or step.place == self._last_place:
             return
-        self._last_place = step.place
+        self._last_place, self._has_step = step.place, hasattr(step.module, step.name)
         try:
             with isolated(device, exact=False):
                 self._add(step, device)
@@ -110,6 +129,9 @@ class Collector:
         lines = [f"left out {line}" for line in self.left_out[:_MOST_NAMED]]
         if (more := len(self.left_out) - _MOST_NAMED) > 0:
             lines.append(f"left out {more} more images")
+        assert self.reader.task is not None
+        if self._samplers and not self.reader.preparations and self.reader.task.forward is None:
+            lines += [_UNSEEN] * self._has_step
         return lines + [
             f"passed over loader {loader}, which has no masks or boxes to read: {reason}"
             for loader, reason in sorted(self.reader.passed_over.items())
@@ -128,11 +150,15 @@ class Collector:
         return self._samplers[loader]
 
     def _add(self, step: Step, device: torch.device) -> None:
-        readable, errors = self.reader.read(step, device)
-        if not (count := len(readable) + len(errors)):
+        was_unseen = step.loader not in self.reader.preparations
+        readable, errors, count = self.reader.read(step, device)
+        if not count:
             return
+        if was_unseen and self.reader.preparations.get(step.loader):
+            # The step passed over the batches so far, whose images then came unprepared.
+            self._samplers.pop(step.loader, None)
         reasons = {position: str(error) for position, error in errors.items()}
-        self._images += count
+        self._images += len(readable) + len(errors)
         self._label_errors += reasons.values()
         images, groups = [one.images[0] for one in readable.values()], self._groups_of(step, count)
         keys = fingerprints(Batch(images, [one.annotations[0] for one in readable.values()]))
@@ -189,7 +215,7 @@ class Collector:
             raise kind(" ".join(["The validation had no usable images.", *lines[:1]]))
         task, num_classes, preparations = next(filter(None, setups))
         reader.task, self.left_out = reader.task or task(), lines
-        reader.preparations |= preparations
+        reader.preparations = preparations | reader.preparations
         reader.set_classes(num_classes)
         return sorted(set().union(*loaders))
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +11,11 @@ import torch
 from ..errors import SetupError
 from ..model import FrozenModel
 from ..tasks import Batch, Task
-from ..tasks.forms import split_batch
+from ..tasks.forms import read_images, split_batch
 from ..tasks.infer import infer_task
 from ..tasks.names import ClassNames
 from .fingerprint import fingerprints
-from .preparation import Preparation
+from .preparation import Preparation, follow
 from .step import Step, are_equal
 
 
@@ -28,7 +27,7 @@ class BatchReader:
         names: the class names, checked against the model.
         num_classes: the model's, if its output tells.
         is_checked: whether the model has run on a batch.
-        preparations: by loader. None where the network gets the images as they are.
+        preparations: the latest of each loader whose step was seen. None if it changes nothing.
         passed_over: for each loader that has no labels to read, why.
     """
 
@@ -39,18 +38,25 @@ class BatchReader:
         self.is_checked = False
         self.preparations: dict[int, Preparation | None] = {}
         self.passed_over: dict[int, str] = {}
+        self._labelled: set[int] = set()
         self._unreadable: set[bytes | None] = set()
 
-    def check(self, step: Step, device: torch.device) -> Batch | None:
+    def check(self, step: Step, device: torch.device, is_training: bool = False) -> Batch | None:
         """Try the set-up on one batch. Returns one of its images, if any can be used."""
-        if not (given := self._parse(step, device)):
+        if is_training:
+            # What a training batch shows says nothing of the validation's loaders.
+            trial = BatchReader(self.task, self._class_names)
+            one = trial.check(step, device)
+            self.task, self.is_checked = trial.task, trial.is_checked
+            self.set_classes(trial.num_classes)
+            return one
+        if not (given := self._parse(step, device)) or not (seen := self._prepared(given, step)):
             return None
         assert self.task is not None
-        prepared = self._prepared(given, step)
         if not self.is_checked:
-            [prediction] = FrozenModel(step.network, self.task, device).predict(prepared[0])
+            [prediction] = FrozenModel(step.network, self.task, device).predict(seen[0][0])
             self.set_classes(prediction.num_classes)
-        readable, errors = self._annotate(given, prepared, step)
+        readable, errors = self._annotate(given, seen)
         self.is_checked = True
         # One unreadable image may be just that, also in a batch of one. Two are a mistake.
         self._unreadable |= {fingerprints(given[position])[0] for position in errors}
@@ -61,10 +67,19 @@ class BatchReader:
 
     def read(
         self, step: Step, device: torch.device
-    ) -> tuple[dict[int, Batch], dict[int, SetupError]]:
-        """By their place in the batch: the images whose labels can be read, and the others."""
-        given = self._parse(step, device)
-        return self._annotate(given, self._prepared(given, step), step) if given else ({}, {})
+    ) -> tuple[dict[int, Batch], dict[int, SetupError], int]:
+        """By their place: the images whose labels can be read, and the others. Last, the count.
+
+        An image that a step which prepares its images passed over is in neither.
+        """
+        if not (given := self._parse(step, device)):
+            return {}, {}, 0
+        return *self._annotate(given, self._prepared(given, step)), len(given)
+
+    def may_prepare(self) -> bool:
+        """Whether a step is not known to leave the images as they are."""
+        is_stated = self.task is not None and self.task.forward is not None
+        return not is_stated and (not self.preparations or any(self.preparations.values()))
 
     def set_classes(self, num_classes: int | None) -> None:
         self.num_classes = num_classes
@@ -78,42 +93,42 @@ class BatchReader:
             batch = task.parse(*task.split(step.batch))
         except Exception as error:
             others = len(self.passed_over.keys() - {step.loader})
-            if step.loader in self.preparations or others == step.loaders - 1:
+            if step.loader in self._labelled or others == step.loaders - 1:
                 raise
             self.passed_over[step.loader] = str(error)
             return None
         self.task = task
+        self._labelled.add(step.loader)
         return replace(batch, images=[image.to(device) for image in batch.images])
 
-    def _prepared(self, given: Batch, step: Step) -> Batch:
+    def _prepared(self, given: Batch, step: Step) -> list[tuple[Batch, Preparation | None]]:
+        """The images that the network got, each with the way from the given one."""
         assert self.task is not None
-        if step.loader not in self.preparations:
-            images = None
-            # A step can need what only its own loop provides, such as a Trainer.
-            with suppress(Exception):
-                images = step.network_input() if self.task.forward is None else None
-            found = None
-            if images is not None and not are_equal(images, given.images):
-                found = Preparation.between(list(given.images), images)
-            self.preparations[step.loader] = found
-        if (preparation := self.preparations[step.loader]) is None:
-            return given
-        return preparation.images_of(given, step.network_input())
+        last = self.preparations.get(step.loader)
+        if self.task.forward is not None or step.network_input is None:
+            return [(one, None) for one in given if last is None]
+        images, as_list = step.network_input
+        if are_equal(images[: len(given)], given.images[: len(images)]):
+            self.preparations[step.loader] = last
+            return [(one, None) for one in given]
+        found = follow(last, list(given.images), images)
+        self.preparations[step.loader] = found[-1][1]
+        return [(read_images([image] if as_list else image[None]), way) for image, way in found]
 
     def _annotate(
-        self, given: Batch, prepared: Batch, step: Step
+        self, given: Batch, seen: Sequence[tuple[Batch, Preparation | None]]
     ) -> tuple[dict[int, Batch], dict[int, SetupError]]:
         assert self.task is not None
-        readable, errors, preparation = {}, {}, self.preparations[step.loader]
-        for position, (one, seen) in enumerate(zip(given, prepared, strict=True)):
+        readable, errors = {}, {}
+        for position, (one, (prepared, way)) in enumerate(zip(given, seen, strict=False)):
             try:
                 readable[position] = one = self.task.annotate(one, self.num_classes)
             except SetupError as error:
                 errors[position] = error
                 continue
-            if preparation is not None:
-                moved = preparation.move(one.annotations[0], seen.annotations[0].size)
-                readable[position] = replace(seen, annotations=[moved])
+            if way is not None:
+                moved = way.move(one.annotations[0], prepared.annotations[0].size)
+                readable[position] = replace(prepared, annotations=[moved])
         return readable, errors
 
 

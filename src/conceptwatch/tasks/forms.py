@@ -11,7 +11,7 @@ from ..errors import SetupError
 from .batch import Annotation, Batch
 from .rle import Mask, encode_masks
 
-_IMAGE_KEYS = frozenset({"image", "images", "img", "imgs", "pixel_values", "x", "input", "inputs"})
+IMAGE_KEYS = frozenset({"image", "images", "img", "imgs", "pixel_values", "x", "input", "inputs"})
 _TARGET_KEYS = frozenset(
     {"mask", "masks", "label", "labels", "target", "targets", "y", "gt", "seg", "segmentation"}
     | {"annotation", "annotations"}
@@ -38,7 +38,7 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     """(images, targets). File names, indices and the like are passed over."""
     if isinstance(batch, Mapping):
         found = {key: value for key, value in batch.items() if _is_data(value)}
-        images = [key for key in found if str(key).lower() in _IMAGE_KEYS]
+        images = [key for key in found if str(key).lower() in IMAGE_KEYS]
         targets = [key for key in found if str(key).lower() in _TARGET_KEYS]
         if not images and len(found) == 2:
             images = [key for key in found if key not in targets and _is_floats(found[key])]
