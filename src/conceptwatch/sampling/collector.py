@@ -158,8 +158,10 @@ class Collector:
             # The step passed over the batches so far, whose images then came unprepared.
             self._samplers.pop(step.loader, None)
         reasons = {position: str(error) for position, error in errors.items()}
-        self._images += len(readable) + len(errors)
+        self._images += count
         self._label_errors += reasons.values()
+        unseen = range(len(readable) + len(errors), count)
+        reasons |= dict.fromkeys(unseen, "The step did not prepare it for the network.")
         images, groups = [one.images[0] for one in readable.values()], self._groups_of(step, count)
         keys = fingerprints(Batch(images, [one.annotations[0] for one in readable.values()]))
         for (position, one), key in zip(readable.items(), keys, strict=True):

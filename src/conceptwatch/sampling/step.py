@@ -159,7 +159,8 @@ class Step:
         copies = (each for each in _eager_modules(self.module) if type(each) is type(self.network))
         parts = (m for m in _eager_modules(self.network) if next(m.parameters(), None) is not None)
         same_size = partial(_has_as_many_weights, self.network)
-        return {self.network, *parts, *filter(same_size, copies)}
+        found = {self.network, *parts, *filter(same_size, copies)}
+        return {each for each in found if not isinstance(each, torch.jit.ScriptModule)}
 
 
 def are_equal(first: Images, second: Images) -> bool:
