@@ -136,6 +136,26 @@ def test_it_says_what_to_add_and_then_follows_a_live_run(tmp_path, page):
         expect(tab.locator(".banner")).to_contain_text(f"{BOAT} loses")
 
 
+def test_a_second_loader_has_rows_and_pictures_of_its_own(tmp_path, page):
+    class TwoLoaders(Watched):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            pass
+
+    wet = [(image.index_fill(0, torch.tensor(2), 1), mask) for image, mask in scenes()]
+    trainer = trainer_with(
+        cw.ContextBiasMonitor(NAMES, layers="concepts", objects_per_class=2),
+        logger=TensorBoardLogger(tmp_path),
+    )
+    trainer.validate(TwoLoaders(Additive(1)), [batches(wet), batches(scenes())], verbose=False)
+    with tensorboard(tmp_path) as address:
+        tab = concepts_tab(page, address)
+        expect(tab.locator("tbody .link")).to_have_count(6)
+        tab.locator(".banner").click()
+        expect(tab.locator("h2")).to_contain_text(f"{BOAT} (loader 1)")
+        expect(tab.locator("figcaption").nth(2)).to_contain_text("foreign background: 0.")
+        expect(tab.locator(".card.carrier")).to_have_count(1)
+
+
 def test_event_files_of_format_1_open_whole(page):
     with tensorboard(Path(__file__).with_name("format-1")) as address:
         tab = concepts_tab(page, address)

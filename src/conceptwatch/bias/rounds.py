@@ -88,6 +88,9 @@ class BiasTest:
                     f"it loses {test.share:.0%} on a few backgrounds, too few to rule out chance; "
                     "a decision needs more varied images that lack it"
                 )
+            elif test.status == "not testable" and search.chance <= risk:
+                test.status = "undecided"
+                test.obstacle = "it fails on a few backgrounds; to confirm that needs more objects"
 
     def _common_labels(self) -> list[int]:
         for label, objects in self._sample.objects.items():

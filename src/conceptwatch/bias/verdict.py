@@ -119,18 +119,18 @@ class Verdict:
 
     def __str__(self) -> str:
         parts = [self._reliance_text()] if self.has_figures else []
+        if self.has_figures and self.predicted_instead is not None:
+            parts.append(f"the model predicts {self.predicted_instead} instead")
         if self.has_phantom:
             bounds = _interval(self.phantom_lower, self.phantom_upper)
             parts.append(
-                f"{'it' if parts else self.title} is a phantom of its surroundings, which alone "
-                f"bring up {self.phantom:.0%} of its score ({bounds})"
+                f"{'it' if parts else self.title} has a phantom: its surroundings alone bring up "
+                f"{self.phantom:.0%} of its score ({bounds})"
             )
         if not parts:
             return f"{self.title} is {self.status}: {self.note}."
         if self.leans_on is not None and not self.neighbours:
             parts.append(f"it leans on {self.leans_on}")
-        if self.predicted_instead is not None:
-            parts.append(f"the model predicts {self.predicted_instead} instead")
         if self.concepts:
             named = ", ".join(f"{each.layer} #{each.index}" for each in self.concepts)
             parts.append(f"the background concepts that carry it: {named}")
