@@ -179,7 +179,7 @@ def test_a_round_of_swaps_waits_once_a_batch(boxes):
     model = Lambda(lambda x: [found] * len(x)) if boxes else worlds.Segmenter()
     frozen, sample = sample_of(model, images, targets if boxes else masks, 4)
     swapper, objects = Swapper(frozen, sample), sample.objects[worlds.BOAT]
-    swaps = [swap for each in objects for swap in Donors(sample, 0).background_swaps(each)]
+    swaps = [swap for each in objects for swap in Donors(sample, 0).object_swaps(each)]
 
     class DeviceWaits(Waits):
         # Planning reads tensors of boxes that never left the host.
@@ -187,6 +187,8 @@ def test_a_round_of_swaps_waits_once_a_batch(boxes):
 
     with DeviceWaits() as looking:
         swapper.score_originals(objects)
+    # A box's outline is estimated on the host, once for all its swaps.
+    swapper.compose([swap.spec for swap in swaps[::4]])
     with DeviceWaits() as swapping:
         swapper.score_swaps(swaps)
     assert len(swapper.originals) >= 16 and len(swapper.scores) == 64
