@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 Result = TypeVar("Result")
 
@@ -30,3 +31,20 @@ class BatchSize:
                 if stop - start == 1:
                     raise
                 self.size = (stop - start) // 2
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies on the CPU, of any types and shapes, with one wait for the device."""
+    if not tensors:
+        return []
+    # The widest types come first, so that each starts at a multiple of its size.
+    order = sorted(range(len(tensors)), key=lambda place: -tensors[place].element_size())
+    raw = [_bytes(tensors[place]) for place in order]
+    parts = dict(zip(order, torch.cat(raw).cpu().split(list(map(len, raw))), strict=True))
+    return [parts[place].view(each.dtype).view(each.shape) for place, each in enumerate(tensors)]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().as_subclass(Tensor).reshape(-1).contiguous()
+    # With under two values, a contiguous tensor can still have any stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

@@ -79,6 +79,26 @@ def test_a_cue_inside_the_box_is_an_alert():
     assert found["boat"].reliance == pytest.approx(0.6, abs=0.03) and found["car"].status == "clean"
 
 
+@pytest.mark.parametrize("reliance", [0, 0.8])
+def test_a_box_with_a_cue_that_clings_to_its_object_is_clean_only_if_the_model_is_sound(reliance):
+    pairs, rows, columns = [], *torch.meshgrid(torch.arange(48), torch.arange(48), indexing="ij")
+    for number in range(60):
+        down, across = torch.randint(16, 32, (2,))
+        distance = (rows - down).abs(), (columns - across).abs()
+        cross = (torch.minimum(*distance) <= 1) & (torch.maximum(*distance) <= 12)
+        cross |= sum(distance) == 9
+        image = 0.002 * torch.rand(4, 48, 48)
+        image[number % 2, cross] = 1
+        if number % 2 == 0:
+            image[WATER] += (max_pool2d(cross[None].float(), 3, 1, 1)[0] > 0) & ~cross
+        pairs.append((image, cross * (BOAT, CAR)[number % 2]))
+    boat = verdicts(Detector(reliance), boxed(pairs))["boat"]
+    assert (boat.status == "clean") == (not reliance)
+    if reliance:
+        assert boat.test == "inner rim" and "instance masks" in boat.reason
+        assert boat.reliance == pytest.approx(reliance, abs=0.1)
+
+
 @pytest.mark.parametrize("kind", [Segmenter, Detector])
 def test_a_phantom_is_an_alert_of_its_own(kind):
     pairs = scenes()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import conceptwatch as cw
-from conceptwatch.bias.cutouts import estimate_outline, paste
+from conceptwatch.bias.cutouts import estimate_outlines, paste
 from conceptwatch.bias.pasting import paste_objects
 from conceptwatch.bias.pixels import covering_shift, fill_smoothly, inpaint, resize_onto
 from conceptwatch.bias.replacing import replace_regions
@@ -116,10 +116,12 @@ def test_an_estimated_outline_is_the_ellipse_and_not_its_box(seed):
     [own] = task.annotate(
         task.parse(image[None], [{"boxes": [box], "labels": [1]}]), None
     ).annotations
-    found = estimate_outline(image, own, 0).to_tensor()
+    (found, inner), (uncut, _) = estimate_outlines(Batch([image, ground], [own, own]), [0, 0])
+    assert not (inner - found).area
+    found = found.to_tensor()
     assert (found & shape).sum() / (found | shape).sum() > 0.92
     # An object that looks like its ground is not cut up.
-    assert estimate_outline(ground, own, 0).area == own.areas[0]
+    assert uncut.area == own.areas[0]
 
 
 def test_a_paste_keeps_the_softness_of_the_edge_and_none_of_the_old_ground():

@@ -20,7 +20,7 @@ from .pasting import plan_paste
 from .pixels import as_floats, as_type, planes
 from .swap_test import SwapTest
 from .swapper import Swapper
-from .swaps import EDGE, widen
+from .swaps import EDGE, RIMS, widen
 from .verdict import Carrier, TestName
 
 _EXPLAINED_SWAPS = 6
@@ -46,7 +46,7 @@ class Evidence:
 
 def leaned_on(swapper: Swapper, test: SwapTest) -> int | None:
     """The class whose pixels alone, taken from the control, cost at least half of the loss."""
-    if test.name in ("neighbour", "rim"):
+    if test.name in ("neighbour", *RIMS):
         return test.neighbour
     swaps = test.swaps[:FIRST_ROUND]
     control, foreign = map(sum, zip(*(swapper.scores[swap] for swap in swaps), strict=True))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..tasks.names import ClassNames
-from .decision import WITHOUT_ALERT, Criteria
+from .decision import WITHOUT_ALERT, WORST_LOSS, Criteria
 from .swap_test import SwapTest
 from .verdict import WHERE, Verdict
 
@@ -21,6 +21,7 @@ def decisive(tests: Sequence[SwapTest]) -> SwapTest | None:
     order = ("alert", "undecided", "clean")
     measured = [t for t in tests if t.name != "phantom" and not math.isnan(t.share)]
     telling = [t for t in measured if t.name in ("background", "neighbour") or t.status == "alert"]
+    telling += [t for t in measured if t.name == "inner rim" and t.share > WORST_LOSS]
     return min(telling or measured, key=lambda t: (order.index(t.status), -t.share), default=None)
 
 
@@ -35,7 +36,8 @@ def combine(
     doubts = [test for test in tests if test.status == "undecided"]
     doubts = [test for test in doubts if not test.is_for_alert]
     # Replacing the rim of a thin object is rough, and its noise alone is no ground for doubt.
-    doubts = [test for test in doubts if test.name != "rim" or test.share > criteria.threshold]
+    noise = {"rim": criteria.threshold, "inner rim": criteria.tolerance}
+    doubts = [test for test in doubts if test.name not in noise or test.share > noise[test.name]]
     if proof.status == "clean" and not doubts:
         return replace(verdict, status="clean")
     if not doubts:
@@ -82,6 +84,11 @@ def _reason(test: SwapTest, criteria: Criteria, names: ClassNames) -> str:
     if test.obstacle:
         against = "" if test.neighbour is None else f"against {names[test.neighbour]}, "
         return against + test.obstacle
+    if test.name == "inner rim":
+        return (
+            f"it may need parts of its box ({test.share:.0%} of its score) that could be the "
+            "object's or cling to it; a decision needs instance masks"
+        )
     if test.name in WITHOUT_ALERT and test.share > criteria.threshold:
         return (
             f"too few images lack it, and a loss of {test.share:.0%} {WHERE[test.name]} proves "

@@ -17,7 +17,7 @@ FEWEST_GROUPS = 3
 #: Sound classes lose on their worst backgrounds too, but seldom this share of their score.
 WORST_LOSS = 0.4
 #: Sound classes can lose any share in these tests, so they only keep a class from being clean.
-WITHOUT_ALERT = ("place", "synthetic")
+WITHOUT_ALERT = ("place", "synthetic", "inner rim")
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Criteria:
 
     def limits(self, test: TestName) -> tuple[float, float]:
         """What the lower bound must pass for an alert, and the upper stay under for clean."""
+        if test == "inner rim":
+            return math.inf, max(WORST_LOSS, self.tolerance)
         if test in WITHOUT_ALERT:
             return math.inf, self.tolerance
         if test == "worst backgrounds":

@@ -12,7 +12,7 @@ import torch
 
 from ..sampling import ObjectId, Sample, by_image
 from .decision import FEWEST_IMAGES
-from .swaps import Kind, SwapSpec, rivals
+from .swaps import RIMS, Kind, SwapSpec, rivals
 
 DONORS_AN_OBJECT = 4
 # As a share of the image. Further off, the nearest control gains nothing, and is always the same.
@@ -28,7 +28,7 @@ class Swap(NamedTuple):
     @property
     def slot(self) -> int:
         """In the labels of those two images."""
-        return self.object.slot if self.spec.kind in ("neighbour", "rim") else 0
+        return self.object.slot if self.spec.kind in ("neighbour", *RIMS) else 0
 
 
 def swap_onto(found: ObjectId, control: ObjectId, foreign: bytes, kind: Kind) -> Swap:

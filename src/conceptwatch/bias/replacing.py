@@ -9,7 +9,7 @@ import torch
 from ..tasks import Annotation, Batch, Mask
 from .neighbours import NEARBY
 from .pixels import as_floats, as_type, planes, resize_onto, texture_from
-from .swaps import EDGE, SwappedImages, SwapSpec, ignored, rivals, widen
+from .swaps import EDGE, RIMS, SwappedImages, SwapSpec, ignored, rivals, widen
 
 
 def replace_regions(
@@ -18,7 +18,7 @@ def replace_regions(
     """Fill a hole in the source: with the same thing from the control, and with other things."""
     images, own = as_floats(sources.stacked()), sources.annotations
     triples = zip(specs, own, controls.annotations, foreigners.annotations, strict=True)
-    plan = _plan_rim if specs[0].kind == "rim" else _plan_neighbour
+    plan = _plan_rim if specs[0].kind in RIMS else _plan_neighbour
     plans = [
         plan(spec, source, control.resized_to(source), foreign.resized_to(source))
         for spec, source, control, foreign in triples

@@ -48,7 +48,17 @@ class BiasTest:
         swaps_of = cache(partial(self._donors.object_swaps, kind="rim"))
         self._add([SwapTest("rim", test.label, test.candidates, swaps_of) for test in quiet])
         self._search([t for t in quiet if self.tests[t.label][-1].status != "alert"])
+        # A cue that clings to an object may have been pasted along with it.
+        swaps_of = cache(partial(self._donors.object_swaps, kind="inner rim"))
+        boxed = [
+            t for t in quiet if self._has_only_boxes(t) and self._verdict(t.label).status == "clean"
+        ]
+        self._add([SwapTest("inner rim", test.label, test.candidates, swaps_of) for test in boxed])
         return list(map(self._verdict, self._sample.objects))
+
+    def _has_only_boxes(self, test: SwapTest) -> bool:
+        first = test.candidates[:FIRST_ROUND]
+        return any(self.swapper.annotation(o.image).outlines[o.slot] is None for o in first)
 
     def _add(self, tests: Sequence[SwapTest]) -> None:
         for test in tests:

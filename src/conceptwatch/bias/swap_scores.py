@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import fields
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from ..distributed import Ranks
@@ -68,6 +67,6 @@ def swap_backgrounds(
         swapper.score_originals([swap.object for swap in swaps])
         swaps = [swap for swap in swaps if swapper.is_detected(swap.object)]
         swapper.score_swaps(swaps)
-    swaps = [swap for swap in swaps if np.isfinite(swapper.scores[swap]).all()]
+    swaps = list(filter(swapper.has_scores, swaps))
     table = swapper.table(swaps, [places[swap.object.image] for swap in swaps])
     return SwapScores(*(getattr(table, each.name).to(batch.device) for each in fields(table)))

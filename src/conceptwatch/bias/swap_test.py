@@ -72,7 +72,7 @@ class SwapTest:
         is_last: bool,
     ) -> None:
         """Set the figures and the status from these swaps, which have their scores."""
-        self.swaps = [swap for swap in swaps if all(map(math.isfinite, swapper.scores[swap]))]
+        self.swaps = [swap for swap in swaps if swapper.has_scores(swap)]
         self.share = self.lower = self.upper = math.nan
         self.obstacle, self.objects_needed, self.finished = "", None, True
         if len(by_image(swap.object for swap in self.swaps)) < FEWEST_IMAGES:
@@ -109,6 +109,8 @@ class SwapTest:
     def _is_futile(self, criteria: Criteria) -> bool:
         """Whether all the swaps that are allowed would hardly bring a decision."""
         if self.is_for_alert and self.share <= criteria.limits(self.name)[0]:
+            return True
+        if self.name == "inner rim" and self.lower > criteria.tolerance:
             return True
         if self.obstacle:
             return self.loss > 1.5 * criteria.tolerance

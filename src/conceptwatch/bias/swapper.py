@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -15,11 +16,11 @@ from ..relevance.recording import records_probabilities
 from ..sampling import ObjectId, Sample, by_image
 from ..sampling.sample import group_by
 from ..tasks import Annotation, Batch, Mask
-from .cutouts import estimate_outline
+from .cutouts import estimate_outlines
 from .donors import Swap
 from .pasting import paste_objects, paste_on_synthetic
 from .replacing import replace_regions
-from .swaps import SwappedImages, SwapSpec
+from .swaps import RIMS, SwappedImages, SwapSpec
 
 Item = TypeVar("Item")
 
@@ -37,7 +38,7 @@ class Swapper:
         self.originals: dict[ObjectId, float] = {}
         self.scores: dict[Swap, tuple[float, float]] = {}
         self._detected: set[ObjectId] = set()
-        self._outlines: dict[tuple[bytes, int], Mask] = {}
+        self._outlines: dict[tuple[bytes, int], tuple[Mask, Mask]] = {}
         self._objects = by_image(each for own in sample.objects.values() for each in own)
 
         def prepare() -> bool:
@@ -49,6 +50,10 @@ class Swapper:
 
     def is_detected(self, found: ObjectId) -> bool:
         return found in self._detected
+
+    def has_scores(self, swap: Swap) -> bool:
+        """Whether it was scored, could be made, and gave finite scores."""
+        return swap in self.scores and all(map(math.isfinite, self.scores[swap]))
 
     def score_originals(self, objects: Collection[ObjectId]) -> None:
         """Add these objects to ``originals``, and the others in their images."""
@@ -138,21 +143,25 @@ class Swapper:
         batch = self.load([key for s in specs for key in (s.source, s.control, s.foreign)])
         sources, controls, foreigners = batch[0::3], batch[1::3], batch[2::3]
         if kind not in ("phantom", "neighbour"):
-            sources = self._outlined(sources, pasted)
-        if kind == "rim":
-            controls = self._outlined(controls, [(spec.control, spec.replaced) for spec in specs])
-        make = replace_regions if kind in ("neighbour", "rim") else paste_objects
+            sources = self._outlined(sources, pasted, kind == "inner rim")
+        if kind in RIMS:
+            replaced = [(spec.control, spec.replaced) for spec in specs]
+            controls = self._outlined(controls, replaced, kind == "inner rim")
+        make = replace_regions if kind in ("neighbour", *RIMS) else paste_objects
         return make(specs, sources, controls, foreigners)
 
-    def _outlined(self, batch: Batch, objects: Sequence[tuple[bytes, int]]) -> Batch:
+    def _outlined(
+        self, batch: Batch, objects: Sequence[tuple[bytes, int]], is_tight: bool = False
+    ) -> Batch:
         """With an outline for one object of each image. A box would bring its background along."""
-        annotations = []
-        for (key, slot), image, own in zip(objects, batch.images, batch.annotations, strict=True):
-            if own.outlines[slot] is None:
-                if (key, slot) not in self._outlines:
-                    self._outlines[key, slot] = estimate_outline(image, own, slot)
-                own = own.with_outline(slot, self._outlines[key, slot])
-            annotations.append(own)
+        annotations = list(batch.annotations)
+        boxes = [n for n, (_, slot) in enumerate(objects) if annotations[n].outlines[slot] is None]
+        if new := {objects[n]: n for n in boxes if objects[n] not in self._outlines}:
+            found = estimate_outlines(batch.take(new.values()), [slot for _, slot in new])
+            self._outlines |= zip(new, found, strict=True)
+        for n in boxes:
+            outline = self._outlines[objects[n]][is_tight]
+            annotations[n] = annotations[n].with_outline(objects[n][1], outline)
         return replace(batch, annotations=annotations)
 
     def table(self, swaps: Sequence[Swap], places: Sequence[int] | None = None) -> SwapScores:

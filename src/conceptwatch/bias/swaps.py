@@ -15,7 +15,8 @@ from torch import Tensor
 from ..sampling.sample import LARGEST_OBJECT
 from ..tasks import Annotation, Batch, Mask
 
-Kind = Literal["background", "phantom", "place", "synthetic", "rim", "neighbour"]
+Kind = Literal["background", "phantom", "place", "synthetic", "rim", "inner rim", "neighbour"]
+RIMS = ("rim", "inner rim")
 
 # Labels miss an object's edge, which would give it away after it is erased.
 EDGE = 0.012
@@ -30,7 +31,8 @@ class SwapSpec:
             ``"phantom"`` erases it, and cuts the same hole in the foreign donor. ``"place"``
             pastes it on one donor, where that had its own and far from there. ``"synthetic"``
             leaves it on a generated background, for which ``foreign`` is the seed. ``"rim"`` and
-            ``"neighbour"`` replace a part of the source with pixels of each donor.
+            ``"neighbour"`` replace a part of the source with pixels of each donor. So does
+            ``"inner rim"``, whose part takes in all of a box that is not surely the object.
         slot: the source's object.
         replaced: the control's object.
         neighbour: the class to replace. One such swap serves all the ``spared`` classes.

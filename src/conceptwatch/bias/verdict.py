@@ -9,11 +9,19 @@ from typing import Literal
 
 Status = Literal["alert", "clean", "undecided", "not testable"]
 TestName = Literal[
-    "background", "worst backgrounds", "rim", "neighbour", "place", "synthetic", "phantom"
+    "background",
+    "worst backgrounds",
+    "rim",
+    "inner rim",
+    "neighbour",
+    "place",
+    "synthetic",
+    "phantom",
 ]
 WHERE = {
     "worst backgrounds": "on the worst foreign backgrounds",
     "rim": "when what touches it is replaced",
+    "inner rim": "when the doubtful parts of its box are replaced",
     "place": "at other places",
     "synthetic": "on synthetic backgrounds",
 }
@@ -55,7 +63,7 @@ class Verdict:
             the last one that was.
         loader: the index of its data loader.
         test: which test gave ``reliance``: ``"background"``, ``"worst backgrounds"``, ``"rim"``,
-            ``"neighbour"``, ``"place"`` or ``"synthetic"``.
+            ``"inner rim"``, ``"neighbour"``, ``"place"`` or ``"synthetic"``.
         loss: the share of its original score that it loses on foreign or synthetic backgrounds,
             the cost of pasting included.
         phantom: the share of its score that its surroundings bring up once it is erased.

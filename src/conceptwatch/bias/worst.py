@@ -74,10 +74,8 @@ class Search:
         return SwapTest("worst backgrounds", self.test.label, candidates, swaps_of)
 
     def _scored(self) -> list[Swap]:
-        scores = self._swapper.scores
-        own = (swap for swap in (*self.test.swaps, *self.queue) if swap in scores)
-        own = (swap for swap in own if self._swapper.is_detected(swap.object))
-        return [swap for swap in own if all(map(math.isfinite, scores[swap]))]
+        own = filter(self._swapper.has_scores, (*self.test.swaps, *self.queue))
+        return [swap for swap in own if self._swapper.is_detected(swap.object)]
 
     def _kept(self, swap: Swap) -> list[float]:
         return [

@@ -23,6 +23,7 @@ _CAPTIONS = {
     "background": ("usual background", "foreign background"),
     "worst backgrounds": ("worst usual background", "worst foreign background"),
     "rim": ("usual rim", "foreign rim"),
+    "inner rim": ("usual rim", "foreign rim"),
     "neighbour": ("other {}", "no {}"),
     "place": ("usual place", "other place"),
     "synthetic": ("", "synthetic background"),

@@ -147,6 +147,14 @@ class Batch:
     def __iter__(self) -> Iterator[Batch]:
         return (self[place] for place in range(len(self)))
 
+    def take(self, places: Collection[int]) -> Batch:
+        images, annotations = (
+            [self.images[n] for n in places],
+            [self.annotations[n] for n in places],
+        )
+        targets = None if self.targets is None else [self.targets[n] for n in places]
+        return Batch(images, annotations, self.as_list, targets)
+
     @property
     def device(self) -> torch.device:
         return self.images[0].device
