@@ -92,7 +92,7 @@ def _outlines(colours: Tensor, box: Mask, rings: Sequence[np.ndarray]) -> tuple[
     most = enlarged(filled) if is_whole else box
     if sure.mean() < _LEAST_AREA:
         return most, most
-    return most, enlarged(_between(sure, 0) & _between(sure, 1))
+    return most, enlarged(sure)
 
 
 def _between(mask: np.ndarray, axis: int) -> np.ndarray:
