@@ -87,6 +87,28 @@ def detector(build: Callable[[tuple[int, int]], nn.Module], size, objects: int) 
     return Case(model, images, targets, cw.Detection(min_score=0.0))
 
 
+@torch.no_grad()
+def labelled(model: nn.Module, size: tuple[int, int], count: int, objects: int) -> Case:
+    """``count`` pictures, each with up to so many of the model's own predictions as its labels."""
+    images, targets = torch.stack([picture(*size) for _ in range(count)]), []
+    for output in (model(image[None]) for image in images):
+        if isinstance(output, list | tuple) or "pred_boxes" in getattr(output, "keys", tuple)():
+            boxes, scores, labels = boxes_of(output, size)
+            scores = scores * (boxes[:, 2:] > boxes[:, :2] + 1).all(1)
+            best = scores.argsort(descending=True, stable=True)[:objects]
+            targets.append({"boxes": boxes[best], "labels": labels[best]})
+        else:
+            logits = (
+                output if isinstance(output, Tensor) else output.get("out", output.get("logits"))
+            )
+            mask = nn.functional.interpolate(logits, size, mode="bilinear").argmax(1)[0]
+            largest = mask.flatten().bincount().argsort(descending=True)[:objects]
+            targets.append(mask.where(torch.isin(mask, largest), largest[0]))
+    if isinstance(targets[0], Tensor):
+        return Case(model, images, torch.stack(targets), cw.Segmentation())
+    return Case(model, images, targets, cw.Detection(min_score=0.0))
+
+
 def _smp(architecture, encoder: str, **options):
     return partial(
         segmenter, partial(architecture, encoder, encoder_weights=None, classes=CLASSES, **options)

@@ -18,6 +18,12 @@ def _reports_go_to_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _a_gpu_is_as_exact_as_the_cpu(monkeypatch):
+    if torch.cuda.is_available():
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.fixture
 def data():
     if not DATA.is_dir():

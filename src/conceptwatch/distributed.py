@@ -12,6 +12,8 @@ import torch.distributed
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .batching import to_host
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 #: (description, total) → a context that gives a function to advance the display by some steps.
@@ -57,7 +59,7 @@ class Ranks:
     ) -> list[Result]:
         """The ranks take turns at the items, and each gets all results.
 
-        A result that is a tensor comes back on the CPU, but only once further work is under way.
+        Results that are tensors come back on the CPU, with one wait for the device.
         """
         size, results = self.world_size, []
         step = _ITEMS_BETWEEN_BARRIERS * size if size > 1 else max(1, len(items))
@@ -67,7 +69,8 @@ class Ranks:
             for item in own:
                 found.append(work(item))
                 advance(1)
-            return [each.cpu() if isinstance(each, Tensor) else each for each in found]
+            copies = iter(to_host([each for each in found if isinstance(each, Tensor)]))
+            return [next(copies) if isinstance(each, Tensor) else each for each in found]
 
         with self.progress(description, len(items[self.rank :: size])) as advance:
             for start in range(0, len(items), step):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -43,6 +44,16 @@ def private_random_state(device: torch.device) -> Iterator[None]:
     with ExitStack() as restore, torch.random.fork_rng(devices, device_type=device.type):
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
+        yield
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """A record is thousands of small objects, which would set off searches of the whole heap."""
+    with ExitStack() as restore:
+        if gc.isenabled():
+            restore.callback(gc.enable)
+            gc.disable()
         yield
 
 

@@ -77,14 +77,19 @@ class FrozenModel:
         # Some models take only one image at a time, and fail on more.
         self._batch_size = BatchSize(sys.maxsize, also=(SetupError,))
 
-    def call(self, function: Callable[[], Result], exact: bool = True) -> Result:
-        """``function()``, which may run the model. ``exact`` means float32 or more, and no TF32."""
+    def call(
+        self, function: Callable[[], Result], exact: bool = True, tf32: bool = False
+    ) -> Result:
+        """``function()``, which may run the model.
+
+        ``exact`` means float32 or more. Then TF32 is off, unless ``tf32`` leaves it as it is.
+        """
         self._check_interrupt()
         if self._is_running:
             return function()
         tensors = self._exact_tensors if exact else self._buffers
         with (
-            isolated(self.device, exact),
+            isolated(self.device, exact and not tf32),
             evaluating(self.modules.values()),
             torch.compiler.set_stance("force_eager"),
             FullPrecision() if exact and self._is_halved else nullcontext(),
@@ -112,6 +117,11 @@ class FrozenModel:
 
         return chain.from_iterable(self._batch_size.map(work, len(batch)))
 
+    @property
+    def most_images(self) -> int:
+        """That the model is known to take at once."""
+        return self._batch_size.size
+
     def images_at_once(self, size: tuple[int, int]) -> int:
         """How many images of this size make a good batch on this device."""
         images, pixels = _CPU_BATCH if self.device.type == "cpu" else _GPU_BATCH
@@ -121,9 +131,9 @@ class FrozenModel:
         """From now on, run one image at a time if the images of a batch affect each other."""
         [image] = one.images
         pair = one.with_images(torch.stack([image, (image.flip(-1) / 2).to(image.dtype)]))
-        for together, single in zip([*self.predict(pair)], pair, strict=True):
-            if not _agree(together, next(self.predict(single))):
-                self._batch_size.size = 1
+        pairs = zip([*self.predict(pair)], [next(self.predict(each)) for each in pair], strict=True)
+        if not torch.stack([predictions_agree(*each, 1e-3) for each in pairs]).all():
+            self._batch_size.size = 1
 
     def use_buffers_of_rank_0(self, ranks: Ranks) -> None:
         """After a training step each rank has its own batch-norm statistics. Rank 0's are saved."""
@@ -168,18 +178,21 @@ def _present_autocast(device: torch.device) -> Precision:
     return partial(torch.autocast, device.type, dtype, enabled, cache_enabled=False)
 
 
-def _agree(first: Prediction, second: Prediction) -> bool:
+def predictions_agree(first: Prediction, second: Prediction, tolerance: float) -> Tensor:
     """Rounding can add or drop a detector's weakest boxes, so only its best are compared."""
-    ours, theirs = (
-        each.scores.sort(descending=True)[0][:_COMPARED_BOXES]
-        if each.holds_probabilities
-        else each.scores
-        for each in (first, second)
-    )
+    ours, theirs = first.scores, second.scores
+    if first.holds_probabilities:
+        ours, theirs = (each.sort(descending=True)[0][:_COMPARED_BOXES] for each in (ours, theirs))
+    return are_close(ours, theirs, tolerance)
+
+
+def are_close(ours: Tensor, theirs: Tensor, tolerance: float) -> Tensor:
+    """Within this share of the largest value. It does not wait for the device."""
     if ours.shape != theirs.shape or not ours.numel():
-        return ours.shape == theirs.shape
-    tolerance = 1e-3 * float(theirs.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(ours, theirs, 0, tolerance, equal_nan=True)
+        return torch.full((), ours.shape == theirs.shape, device=ours.device)
+    difference = (ours - theirs).nan_to_num_(0).abs_().max()
+    is_alike = difference <= tolerance * theirs.nan_to_num(0, 0, 0).abs_().max()
+    return is_alike & (ours.isnan() == theirs.isnan()).all()
 
 
 def read_inputs(module: Any, images: Any, targets: Any, task: Any) -> tuple[FrozenModel, Batch]:

@@ -56,13 +56,13 @@ def test_a_replay_of_the_same_image_gives_the_same_scores(name):
     case = zoo.build(name, (64, 64))
     model, one = read_inputs(case.model, case.images, case.targets, case.task)
     recording, [image] = record(model, one), one.images
-    replay = Replay(recording.recorder.node_of(recording.output.scores))
-    same, other = (model.call(lambda i=i: replay.on(i)) for i in (image, image.flip(1)))
-    assert_near(same.tensor, recording.output.scores, 1e-3)
+    replay = Replay([recording.recorder.node_of(recording.output[0].scores)])
+    same, other = (model.call(lambda i=i: replay.on(i[None])[0]) for i in (image, image.flip(1)))
+    assert_near(same.tensor, recording.output[0].scores, 1e-3)
     assert other.shape == same.shape and not torch.allclose(other.tensor, same.tensor)
     if name == "SegFormer-B0":
         flipped = record(model, one.with_images(image.flip(1)[None]))
-        assert_near(other.tensor, flipped.output.scores, 1e-4)
+        assert_near(other.tensor, flipped.output[0].scores, 1e-4)
 
 
 def test_flipping_a_companions_concept_matters_only_where_the_companion_is():

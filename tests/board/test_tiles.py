@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from conceptwatch.board.tiles import Scene, crop
+from conceptwatch.board.tiles import Scene, to_picture
+from conceptwatch.concepts.crops import crop
 from conceptwatch.sampling.colours import colours_of, three_channels
 
 
@@ -12,11 +13,11 @@ def test_heat_and_outline_are_drawn_where_they_belong(channels):
     region[10:20, 40:50], heat[2:6, 2:6], heat[24:28, 2:6] = True, 1, -1
     scene = Scene(three_channels(torch.full((channels, 30, 60), 0.5)), region)
     picture = np.asarray(scene.heatmap(heat)).astype(int)
-    assert picture.shape == (120, 240, 3)
-    positive, negative = picture[16, 16], picture[104, 16]
+    assert picture.shape == (160, 320, 3)
+    positive, negative = picture[21, 21], picture[139, 21]
     assert positive[0] > positive[2] and negative[2] > negative[0]
     rows, columns = (picture == (0, 255, 170)).all(2).nonzero()
-    assert (rows.min(), rows.max(), columns.min(), columns.max()) == (39, 80, 159, 200)
+    assert (rows.min(), rows.max(), columns.min(), columns.max()) == (52, 107, 212, 267)
 
 
 def test_a_blank_map_stays_blank():
@@ -45,6 +46,6 @@ def test_normalised_images_look_as_they_did(mean, deviation):
 def test_a_crop_shows_where_the_heatmap_is_and_fades_the_rest():
     image, heat = torch.zeros(3, 60, 200), torch.zeros(60, 200)
     image[2], image[0, 40:50, 150:160], heat[40:50, 150:160] = 1, 1, 1
-    picture = np.asarray(crop(image, heat))
-    assert tuple(picture[48, 48]) == (255, 0, 255) and picture[0, -1, 2] < 128
-    assert np.asarray(crop(image, 0 * heat)).max() < 100
+    picture = np.asarray(to_picture(crop(image, heat)))
+    assert tuple(picture[80, 80]) == (255, 0, 255) and picture[0, -1, 2] < 128
+    assert crop(image, 0 * heat).max() < 128

@@ -136,14 +136,16 @@ def test_eigen_cam_is_pytorch_grad_cams_up_to_the_sign():
     assert min(distances) < 1e-4
 
 
-def test_eigen_cams_sign_does_not_depend_on_the_channels_order_or_sign():
+@pytest.mark.parametrize(("side", "is_predicted"), [(3, False), (3, True), (6, True)])
+def test_eigen_cam_lies_on_the_object_whatever_the_channels_order_or_sign(side, is_predicted):
     images = torch.rand(1, 5, 8, 8)
-    images[..., 2:5, 2:5] += 2
-    model = nn.Sequential(nn.Identity(), conv(5, 2))
+    images[..., 2 : 2 + side, 2 : 2 + side] += 2
+    bar = 1.5 if is_predicted else 9
+    model = nn.Sequential(nn.Identity(), Lambda(lambda x: x.mean(1, keepdim=True).abs() - bar))
     first, *others = (
         cw.cam.eigen_cam(model, each, "0") for each in (images, -images, images.flip(1))
     )
-    assert first[0, 2:5, 2:5].min() > 0.5
+    assert first[0, 2:5, 2:5].mean() > 0.5 and not first[0, :2].any()
     for other in others:
         assert_near(other, first, 1e-5)
 

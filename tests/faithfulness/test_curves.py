@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import conceptwatch as cw
 from benchmarks import zoo
-from conceptwatch.faithfulness.sampling import sampled_curves
+from conceptwatch.faithfulness.sampling import Curve, sampled_curves
 from conceptwatch.functional.faithfulness import curve_area
 from tests.networks import BrightSpots, Lambda, Skips, assert_near, conv, spots, stripes
 
@@ -168,11 +168,11 @@ def test_sixteen_steps_find_the_area_of_a_steep_curve(seed, signed):
     torch.manual_seed(seed)
     terms, calls = torch.randn(256) ** 3 + 0.3 if signed else torch.randn(256) ** 4, []
 
-    def logits(kept):
+    def logits(owners, kept):
         calls.append(len(kept))
         return kept.float() @ terms
 
-    sampled = sampled_curves(logits, [(terms, False)], float(terms.sum()), 16)
+    sampled = sampled_curves(logits, [Curve(0, terms, False)], [float(terms.sum())], 16)
     exact = terms.sum() - F.pad(terms.sort(descending=True)[0].cumsum(0), (1, 0))
     assert sum(calls) == 17 and len(calls) <= 5
     assert_near(curve_area(sampled, "flipping"), curve_area(exact[None], "flipping"), 0.02)

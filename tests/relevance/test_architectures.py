@@ -42,7 +42,7 @@ def test_all_relevance_arrives_that_no_bias_absorbs(name, monkeypatch):
     """The rules are made to leave biases out. A neuron that only its bias fires then keeps all."""
 
     def backward(step, relevance, original=Proportional.backward):
-        is_fed = sum(each.gain != 0 for each in step._splits) > 0
+        is_fed = sum(each.divisor.isfinite() for each in step._splits) > 0
         kept.append(float((relevance * ~is_fed).sum()))
         return original(step, relevance)
 

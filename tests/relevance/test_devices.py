@@ -6,13 +6,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch import backends, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import conceptwatch as cw
-from conceptwatch.bias.donors import Donors
-from conceptwatch.bias.swapper import Swapper
+from benchmarks.counts import Reads
 from conceptwatch.model import read_inputs
 from conceptwatch.relevance import graph
 from conceptwatch.relevance.recording import record
@@ -20,7 +17,6 @@ from conceptwatch.tracing.tape import Node, ancestry
 from conceptwatch.tracing.thrift import Thrift
 from tests.bias import worlds
 from tests.networks import Lambda, Skips, conv, plain, stripes
-from tests.sampling.samples import sample_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -30,7 +26,9 @@ def precisions():
 
 
 @pytest.fixture(params=["set_float32_matmul_precision", "fp32_precision"])
-def tf32(request):
+def tf32(request, monkeypatch):
+    if torch.cuda.is_available():
+        monkeypatch.setattr(backends.cudnn, "allow_tf32", True)
     if request.param == "fp32_precision":
         backends.cuda.matmul.fp32_precision = "tf32"
     else:
@@ -39,8 +37,9 @@ def tf32(request):
     torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.parametrize("rule", ["gamma", "epsilon", "gradient"])
 @pytest.mark.parametrize("function", [cw.explain, cw.flip_curves])
-def test_tf32_is_off_inside_and_as_before_afterwards(tf32, function):
+def test_tf32_is_off_for_signed_rules_and_as_before_afterwards(tf32, function, rule):
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             if "convolution" in str(operation):
@@ -49,7 +48,7 @@ def test_tf32_is_off_inside_and_as_before_afterwards(tf32, function):
 
     seen = set()
     with Watcher():
-        function(Skips(), *stripes(1))
+        function(Skips(), *stripes(2), None, rule)
     assert seen == {("ieee", "ieee")} and precisions() == ("tf32", "tf32")
 
 
@@ -62,7 +61,7 @@ def test_a_model_may_use_the_older_flags():
     seen = []
     torch.set_float32_matmul_precision("high")
     try:
-        cw.explain(Lambda(forward, Skips()), *stripes(1))
+        cw.explain(Lambda(forward, Skips()), *stripes(1), rule="epsilon")
         assert not any(seen) and backends.cuda.matmul.allow_tf32 and backends.cudnn.allow_tf32
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -89,7 +88,10 @@ class RunsOut(TorchDispatchMode):
         self.most, self.unlucky, self.products, self.failures = most, unlucky, 0, 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        is_product = operation is torch.ops.aten.mul.Tensor and args[0].ndim == 5
+        is_product = (
+            operation in (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor)
+            and args[0].ndim == 5
+        )
         self.products += is_product
         is_large = "convolution" in str(operation) and len(args[0]) > self.most
         if is_large or (is_product and self.products == self.unlucky):
@@ -131,36 +133,20 @@ def test_what_does_not_fit_alone_is_an_error():
         cw.explain(Skips(), *stripes(1))
 
 
-class Waits(TorchFunctionMode):
-    """Counts the calls that make the host wait for a GPU."""
-
-    NAMES = frozenset(
-        {"item", "tolist", "cpu", "numpy", "nonzero", "equal", "unique", "unique_consecutive"}
-        | {"__bool__", "__int__", "__float__", "__index__"}
-    )
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        indices = tree_leaves(args[1]) if function.__name__ == "__getitem__" else []
-        by_mask = any(getattr(index, "dtype", None) == torch.bool for index in indices)
-        self.count += by_mask or function.__name__ in self.NAMES
-        return function(*args, **kwargs or {})
-
-
 def waits(model, images, targets, objects, **options):
-    with Waits() as counter:
+    with Reads(model, images, targets) as reads:
         assert len(cw.explain(model, images, targets, **options).objects) == objects
-    return counter.count
+    return reads.count
 
 
 def test_a_masks_waits_do_not_depend_on_its_objects(monkeypatch):
-    monkeypatch.setattr(graph, "_BATCH_ELEMENTS", 1)
+    monkeypatch.setattr(graph, "values_at_once", lambda device: 1)
     model, images = Skips(classes=6), 3 * torch.randn(1, 3, 32, 32)
     model.head.bias = None
     masks = model(images).argmax(1)
     many = len(masks.unique())
     one = masks.where(masks == masks[0, 0, 0], 255)
-    assert many > 2 and waits(model, images, masks, many) == waits(model, images, one, 1)
+    assert many > 2 and waits(model, images, masks, many) == waits(model, images, one, 1) > 0
 
 
 def test_a_detectors_waits_do_not_depend_on_its_objects():
@@ -171,28 +157,15 @@ def test_a_detectors_waits_do_not_depend_on_its_objects():
     )
 
 
-@pytest.mark.parametrize("boxes", [False, True])
-def test_a_round_of_swaps_waits_once_a_batch(boxes):
-    images, masks = map(torch.stack, zip(*worlds.scenes(32), strict=True))
-    targets = [target for _, target in worlds.boxed(zip(images, masks, strict=True))]
-    found = targets[0] | {"scores": torch.ones(1)}
-    model = Lambda(lambda x: [found] * len(x)) if boxes else worlds.Segmenter()
-    frozen, sample = sample_of(model, images, targets if boxes else masks, 4)
-    swapper, objects = Swapper(frozen, sample), sample.objects[worlds.BOAT]
-    swaps = [swap for each in objects for swap in Donors(sample, 0).object_swaps(each)]
-
-    class DeviceWaits(Waits):
-        # Planning reads tensors of boxes that never left the host.
-        NAMES = Waits.NAMES - {"numpy", "tolist"}
-
-    with DeviceWaits() as looking:
-        swapper.score_originals(objects)
-    # A box's outline is estimated on the host, once for all its swaps.
-    swapper.compose([swap.spec for swap in swaps[::4]])
-    with DeviceWaits() as swapping:
-        swapper.score_swaps(swaps)
-    assert len(swapper.originals) >= 16 and len(swapper.scores) == 64
-    assert (looking.count, swapping.count) == (1, 2 * 64 // 16)
+def test_the_counter_tells_the_device_from_the_host():
+    model, images = conv(3, 2), torch.rand(2, 3, 4, 4)
+    with Reads(model, images) as reads:
+        output = model(images)
+        host = output.cpu()
+        assert host.sum().item() == torch.ones(1, device=host.device).item() * host.sum().item()
+        assert reads.count == 1
+        assert output[output > -9].numel() == 64 and host.to(output.device).any()
+    assert (reads.count, reads.calls) == (3, [2])
 
 
 @contextmanager
@@ -210,11 +183,11 @@ def outputs_of(modules):
 
 def test_a_record_frees_what_lies_between_a_convolution_and_its_activation():
     model = plain()
-    frozen, one = read_inputs(model, *stripes(1), None)
+    frozen, one = read_inputs(model, *stripes(1, (96, 96)), None)
     with outputs_of([*model[0], *model[2]]) as memory:
         recording = record(frozen, one)
     assert [each() is not None for each in memory] == [False, False, True] * 2
-    path = ancestry(recording.recorder.node_of(recording.output.scores))
+    path = ancestry(recording.recorder.node_of(recording.output[0].scores))
     [_, norm, _] = [node for node in path if "batch_norm" in node.operation]
     torch.testing.assert_close(norm.tensor, model[2][:2](model[:2](one.stacked())))
 

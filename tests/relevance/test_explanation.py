@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import conceptwatch as cw
-from conceptwatch.relevance import graph
+from conceptwatch.relevance import graph, splitting
 from tests.networks import Lambda, Skips, assert_near, assert_same, block, conv, plain, stripes
 
 
@@ -77,7 +77,7 @@ def test_the_choice_of_layers_does_not_change_the_explanation():
 def test_objects_one_at_a_time_give_the_same_as_together(monkeypatch):
     model, batch = Skips(), stripes()
     together = cw.explain(model, *batch)
-    monkeypatch.setattr(graph, "_BATCH_ELEMENTS", 1)
+    monkeypatch.setattr(graph, "values_at_once", lambda device: 1)
     assert_same(cw.explain(model, *batch), together)
 
 
@@ -252,7 +252,9 @@ def test_a_gpu_gives_what_the_cpu_gives(rule):
 
 
 @pytest.mark.parametrize("rule", ["zplus", "epsilon"])
-def test_a_model_may_reuse_its_output(rule):
+def test_a_model_may_reuse_its_output(rule, monkeypatch):
     net, given, output = plain(), stripes(2), torch.zeros(1, 3, 16, 24)
     reusing = Lambda(lambda images, net: output.copy_(net(images)), net)
+    # It takes one image at a time, so the reference must too, or ε would magnify their rounding.
+    monkeypatch.setattr(splitting, "recorded_pixels", lambda device: 0)
     assert_same(cw.explain(reusing, *given, rule=rule), cw.explain(net, *given, rule=rule))

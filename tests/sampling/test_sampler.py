@@ -31,7 +31,7 @@ def offers(count, seed):
 def sampled(items, per_class=5):
     sampler = Sampler(per_class, ImageStore(1))
     for key, one in items:
-        sampler.add(key, one)
+        sampler.add([key], one)
     return sampler.sample(CPU, Ranks())
 
 

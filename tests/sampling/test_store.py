@@ -27,7 +27,7 @@ FORMS = {
 def test_an_image_comes_back_exactly_and_takes_little_room(name):
     convert, bytes_a_value = FORMS[name]
     image, store = convert(torch.randint(256, (3, 200, 300), dtype=torch.uint8)), ImageStore(1e-5)
-    record = encode(read_images([image]))
+    [record] = encode(read_images([image]))
     store.write(b"key", record)
     [loaded] = store.load([b"key"], image.device).images
     assert loaded.dtype == image.dtype and torch.equal(loaded, image)

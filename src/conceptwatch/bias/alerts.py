@@ -30,9 +30,23 @@ class AlertState:
     def state_dict(self) -> dict[str, Any]:
         return {"open_alerts": sorted(self.open), "verdicts": [*map(asdict, self.latest)]}
 
+    def dated(self, verdicts: Sequence[Verdict], epoch: int) -> list[Verdict]:
+        """With the epoch in which each open alert started."""
+        starts = {each.key: each.since for each in self.latest if each.key in self.open}
+        return [
+            replace(each, since=starts.get(each.key, epoch))
+            if each.status == "alert" or (each.key in self.open and each.status != "clean")
+            else each
+            for each in verdicts
+        ]
+
+    def changes(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
+        """Those whose alerts start or clear. Only a clean verdict clears one."""
+        return [v for v in verdicts if v.status == ("clean" if v.key in self.open else "alert")]
+
     def update(self, verdicts: Sequence[Verdict], step: int) -> list[Verdict]:
-        """Returns those whose alerts start or clear. Only a clean verdict clears one."""
-        changes = [v for v in verdicts if v.status == ("clean" if v.key in self.open else "alert")]
+        """Returns the ``changes``."""
+        changes = self.changes(verdicts)
         self.open ^= {verdict.key for verdict in changes}
         self.latest = [replace(verdict, tested_at=step) for verdict in verdicts]
         return changes

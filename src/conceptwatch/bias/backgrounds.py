@@ -19,7 +19,7 @@ from ..errors import SetupError
 from ..sampling import Sample
 from ..sampling.colours import Colours
 from ..sampling.preparation import Preparation
-from ..sampling.sample import ImageInfo
+from ..sampling.sample import ImageInfo, with_appearance
 from ..sampling.store import encode
 from ..tasks.forms import describe, read_images
 from .decision import FEWEST_IMAGES
@@ -59,8 +59,10 @@ class Backgrounds:
         for place in np.linspace(0, len(self._items) - 1, min(most, len(self._items))).astype(int):
             one = read_images(self._image(int(place), like, colours, preparation)[None])
             key = f"background {place} of {sample.images[0].hex()}".encode()
-            sample.store.write(key, encode(one))
-            found.append(ImageInfo.of(key, one.annotations[0]).with_appearance(one))
+            item = self._items[place] if isinstance(self._items, list) else None
+            name = os.fspath(item) if isinstance(item, str | os.PathLike) else f"background {place}"
+            sample.store.write(key, encode(one)[0])
+            found += with_appearance([ImageInfo.of(key, one.annotations[0], name=name)], one)
         return found
 
     def _image(

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..batching import joined
 from ..errors import SetupError
 from ..model import read_inputs
-from ..relevance.explainer import Explainer, Method, traces
+from ..relevance.explainer import Explainer, Method, map_finite
 from ..relevance.flipping import Flipper
+from ..relevance.trace import Trace
 from ..tasks import Task
 
 
@@ -45,10 +47,8 @@ def flip_concepts(
     """
     frozen, batch = read_inputs(model, images, targets, task)
     explainer = Explainer(frozen, [layer], Method.of("gradient"), replays=True)
-    sides: dict[bool, list[Tensor]] = {
-        side: [torch.zeros(0, len(concepts))] for side in (True, False)
-    }
-    for _, trace in traces(explainer, batch):
+
+    def work(trace: Trace) -> dict[bool, Tensor]:
         layers = trace.attribution.layers
         if layer not in layers:
             raise SetupError(f"{layer!r} stands for the layers {[*layers]}. Name one of them.")
@@ -58,9 +58,16 @@ def flip_concepts(
                 f"The concepts of {layer!r} are the numbers 0 to {channels[-1]}, not {concepts}."
             )
         kept = (torch.as_tensor(concepts)[:, None].cpu() == torch.tensor(channels)).cumsum(0) == 0
-        for match in trace.matches:
-            if match.label == label:
-                flipper = Flipper(frozen, trace, match)
-                change = flipper.logits(layer, kept) - flipper.logit
-                sides[companion in trace.annotation.labels].append(change[None].cpu())
-    return FlipEffect(torch.cat(sides[True]), torch.cat(sides[False]))
+        matches, changes = [m for m in trace.matches if m.label == label], torch.zeros(0, len(kept))
+        if matches:
+            flipper, owners = (
+                Flipper(frozen, trace, matches),
+                sorted([*range(len(matches))] * len(kept)),
+            )
+            logits = flipper.flipped(layer, owners, kept.repeat(len(matches), 1))
+            changes = (logits.view(len(matches), -1) - flipper.logits[:, None]).cpu()
+        has_it = [companion in trace.annotations[match.image].labels for match in matches]
+        return {side: changes[torch.tensor(has_it) == side] for side in (True, False)}
+
+    sides = joined(map_finite(explainer, work, batch))
+    return FlipEffect(sides[True], sides[False])

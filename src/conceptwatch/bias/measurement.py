@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ..concepts.atlas import Atlas, make_atlases
 from ..concepts.summary import ClassConcepts, ExplainedClass, explain_classes
 from ..errors import NoRuleError, SetupError, require_counts
 from ..model import FrozenModel
 from ..network import Layers
 from ..relevance.explainer import EstimatorName, Explainer, Method
-from ..relevance.recipe import Rule, RuleName
+from ..relevance.modules import hidden_layers
+from ..relevance.recipe import RANKING_RULE, Rule, RuleName
 from ..sampling import Sample
 from ..sampling.colours import sample_colours
 from ..sampling.preparation import Preparation
@@ -22,9 +24,13 @@ from ..tasks import Batch
 from ..tasks.names import listed
 from .alerts import held_open
 from .backgrounds import Backgrounds, Source
-from .causes import Evidence, carriers, examples, leaned_on, predicted_instead
+from .carriers import PATCHED_SWAPS, SEARCHED_LAYERS, find_cause
+from .causes import leaned_on, predicted_instead
 from .combining import decisive
 from .decision import Criteria
+from .evidence import Evidence, Response, describe_cause, examples, largest_losses
+from .patching import Patcher
+from .report import SwapRow
 from .rounds import BiasTest
 from .swap_test import SwapTest
 from .swapper import Swapper
@@ -65,6 +71,8 @@ class BiasSettings:
         if not (swaps or concepts):
             raise SetupError("swaps=False turns the alerts off, so it needs concepts=True.")
         method = Method.of(rule, composite, estimator, max(10, 2 * top_concepts))
+        if rule is None and composite is None:
+            method = replace(method, ranking=Rule(RANKING_RULE))
         criteria = Criteria(threshold, tolerance, MAX_SWAPS if max_swaps is None else max_swaps)
         return cls(
             method if concepts else None,
@@ -108,6 +116,8 @@ class BiasMeasurement:
         explained: by label, the classes that have concepts.
         explainer: None if there are no concepts.
         notes: what is absent, and why.
+        responses: by a verdict's key, what each of its concepts responds to.
+        colours: make the images fit to be shown.
         swaps: how many pairs of images were scored.
     """
 
@@ -121,13 +131,14 @@ class BiasMeasurement:
         held: Collection[tuple[int, int]] = (),
     ) -> None:
         self.sample = sample.narrowed(settings.sampled_per_class)
-        self._names, self._settings = reader.names, settings
+        self._names, self.settings = reader.names, settings
         self._bias_tests: dict[int, BiasTest] = {}
         self.verdicts: list[Verdict] = []
         self.explained: dict[int, ExplainedClass] = {}
         self.explainer: Explainer | None = None
         self.notes: list[str] = []
-        self.swaps = 0
+        self.responses: dict[tuple[int, int], list[Response]] = {}
+        self.swaps, self.colours = 0, sample_colours(self.sample)
         if absent := listed(self._names.beyond(self.sample.objects)):
             self.notes.append(f"no figures for {absent}: not among the validation labels")
         if settings.method is not None:
@@ -139,14 +150,26 @@ class BiasMeasurement:
                 donors = self._with_backgrounds(part, reader.preparations.get(loader))
                 self._test(Swapper(model, donors), loader, settings.criteria, held)
 
-    def evidence(self, verdict: Verdict) -> list[Evidence]:
-        """The largest losses and phantoms of a class that has some."""
-        swapper = self._bias_tests[verdict.loader].swapper
-        return [
-            each
-            for test in self._telling(verdict)
-            for each in examples(swapper, test, self.explainer, verdict.concepts)
-        ]
+    def evidence(self, verdicts: Sequence[Verdict]) -> list[list[Evidence]]:
+        """For each of these classes, its largest losses and phantoms."""
+
+        def work(verdict: Verdict) -> list[Evidence]:
+            swapper, tests = self._bias_tests[verdict.loader].swapper, self._telling(verdict)
+            return [each for test in tests for each in examples(swapper, test, self.colours)]
+
+        return self.sample.ranks.map(work, verdicts, "Drawing swaps")
+
+    def atlases(self, classes: Sequence[ClassConcepts]) -> list[tuple[ClassConcepts, Atlas]]:
+        if self.explainer is None:
+            return []
+        wanted = {
+            found.label: [
+                (layer.name, each.index) for layer in found.layers for each in layer.concepts
+            ]
+            for found in classes
+        }
+        made = make_atlases(self.explainer, self.sample, self.explained, wanted, self.colours)
+        return [(found, made[found.label]) for found in classes if found.label in made]
 
     @contextmanager
     def sparing_verdicts(self) -> Iterator[None]:
@@ -154,7 +177,7 @@ class BiasMeasurement:
         try:
             yield
         except Exception as error:
-            if self._settings.criteria is None or isinstance(error, InterruptedError):
+            if self.settings.criteria is None or isinstance(error, InterruptedError):
                 raise
             self.explainer = None
             self.notes.append(
@@ -168,7 +191,7 @@ class BiasMeasurement:
 
         self.sample.ranks.gather(prepare)
         assert self.explainer is not None
-        per_class = self._settings.objects_per_class
+        per_class = self.settings.objects_per_class
         self.explained, not_finite = explain_classes(self.explainer, self.sample, per_class)
         if not self.sample.objects:
             self.notes.append("no context scores: the validation images have no labelled objects")
@@ -194,7 +217,7 @@ class BiasMeasurement:
         return [found.summary(self._names[k], top) for k, found in self.explained.items()]
 
     def _with_backgrounds(self, sample: Sample, preparation: Preparation | None) -> Sample:
-        count, backgrounds = self._settings.sampled_per_class, self._settings.backgrounds
+        count, backgrounds = self.settings.sampled_per_class, self.settings.backgrounds
         sample = sample.narrowed(count)
         if backgrounds is None:
             return sample
@@ -205,10 +228,14 @@ class BiasMeasurement:
     def _test(
         self, swapper: Swapper, loader: int, criteria: Criteria, held: Collection[object]
     ) -> None:
-        test = BiasTest(swapper, criteria, self._names, self._settings.seed)
+        test = BiasTest(swapper, criteria, self._names, self.settings.seed)
         self._bias_tests[loader] = test
         verdicts = (held_open(each, held, criteria.threshold) for each in test.verdicts())
-        self.verdicts += [self._with_causes(v) if v.status == "alert" else v for v in verdicts]
+        found = [self._with_causes(v) if v.status == "alert" else v for v in verdicts]
+        if self.explainer is not None and any(each.status == "alert" for each in found):
+            with self.sparing_verdicts():
+                found = self._with_concepts(found, swapper, self.explainer.method)
+        self.verdicts += found
         self.swaps += len({swap.spec for swap in swapper.scores})
 
     def _telling(self, verdict: Verdict) -> list[SwapTest]:
@@ -229,7 +256,50 @@ class BiasMeasurement:
         if test.name != "phantom" and (label := predicted_instead(swapper, test)) != alert.label:
             name = "nothing" if label is None else self._names[label]
             alert = replace(alert, predicted_instead=name)
-        if self.explainer is not None:
-            with self.sparing_verdicts():
-                alert = replace(alert, concepts=carriers(swapper, test, self.explainer))
         return alert
+
+    def _with_concepts(
+        self, verdicts: list[Verdict], swapper: Swapper, method: Method
+    ) -> list[Verdict]:
+        model, sample = swapper.model, swapper.sample
+        one = partial(sample.load, sample.images[:1])
+        layers = sample.ranks.gather(lambda: hidden_layers(model, one(), SEARCHED_LAYERS))[0]
+
+        def work(alert: Verdict) -> tuple[Verdict, list[Response]]:
+            swaps = largest_losses(swapper, self._telling(alert)[0])[:PATCHED_SWAPS]
+            if not layers or (cause := find_cause(Patcher(swapper, layers), swaps)) is None:
+                return alert, []
+            alert = replace(alert, restored=cause.restored, restored_by_chance=cause.by_chance)
+            if not cause.shares:
+                return alert, []
+            plain = replace(
+                method, ranking=None, composite=None, estimator="heatmap", signed_concepts=0
+            )
+            explainer = Explainer(model, [cause.layer], plain, replays=True)
+            concepts, responses = describe_cause(swapper, swaps, cause, explainer, self.colours)
+            return replace(alert, concepts=concepts), responses
+
+        alerts = [each for each in verdicts if each.status == "alert"]
+        found = {
+            each.key: (each, own) for each, own in sample.ranks.map(work, alerts, "Finding causes")
+        }
+        self.responses |= {key: own for key, (_, own) in found.items()}
+        return [found[each.key][0] if each.key in found else each for each in verdicts]
+
+    def swap_rows(self) -> list[SwapRow]:
+        """Every swap that a verdict rests on."""
+        return [
+            SwapRow(
+                loader,
+                self._names[label],
+                test.name,
+                *own.swapper.names(swap),
+                swap.object.slot,
+                own.swapper.originals[swap.object],
+                *own.swapper.scores[swap],
+            )
+            for loader, own in self._bias_tests.items()
+            for label, tests in own.tests.items()
+            for test in tests
+            for swap in test.swaps
+        ]

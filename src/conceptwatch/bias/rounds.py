@@ -9,11 +9,11 @@ from functools import cache, partial
 from itertools import zip_longest
 
 from ..sampling import ObjectId, by_image
+from ..sampling.groups import scenes_of
 from ..tasks.names import ClassNames
 from .combining import combine
 from .decision import FEWEST_GROUPS, FEWEST_IMAGES, FIRST_ROUND, RISK, Criteria
 from .donors import Donors, Swap
-from .groups import scenes_of
 from .neighbours import surroundings
 from .swap_test import SwapTest
 from .swapper import Swapper

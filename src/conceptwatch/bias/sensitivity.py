@@ -10,12 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..batching import BatchSize, joined
 from ..model import read_inputs
-from ..relevance.explainer import Explainer, Method, traces
+from ..relevance.explainer import Explainer, Method, map_finite
 from ..relevance.explanation import Object
 from ..relevance.recipe import Rule, RuleName
 from ..relevance.replay import Replay
+from ..relevance.rows import Rows
+from ..relevance.trace import Trace
 from ..tasks import Task
+from .pixels import as_floats
 
 _OPACITIES = (1.0, 0.5)
 _PERTURBATIONS = 4 * len(_OPACITIES)
@@ -35,7 +39,7 @@ def perturbations(image: Tensor, background: Tensor, chance: torch.Generator) ->
 
     Black and white are each channel's least and greatest value, whatever the normalisation.
     """
-    pixels = image.to(torch.promote_types(image.dtype, torch.float32))
+    pixels = as_floats(image)
     low, high = (end[:, None, None] for end in pixels.flatten(1).aminmax(dim=1))
     noise = partial(torch.rand, generator=chance)
     for shade in (noise(image.shape[1:]), noise(image.shape), torch.tensor(0.5), noise(low.shape)):
@@ -68,24 +72,37 @@ def perturb_backgrounds(
         torch.Size([8])
     """
     frozen, batch = read_inputs(model, images, targets, task)
-    chance = torch.Generator().manual_seed(seed)
     explainer = Explainer(frozen, layers, Method.of(rule), replays=True)
-    objects, rows = [], []
-    for position, trace in traces(explainer, batch):
-        replay, image = Replay(trace.output), batch.images[position]
-        for match in trace.matches:
-            objects.append(Object.of(position, match))
-            rows.append(trace.relevance(match))
-            for pixels in perturbations(image, objects[-1].background, chance):
-                output = frozen.call(partial(replay.on, pixels))
-                start = frozen.task.start_at(output.tensor, match)
-                rows.append(explainer.along(trace, output).relevance(replace(match, start=start)))
-    stacked = {
-        name: torch.cat([trace.like, *(row[name] for row in rows)]).view(
-            -1, 1 + _PERTURBATIONS, layer.channels
-        )
-        for name, layer in trace.attribution.layers.items()
-    }
+
+    def work(trace: Trace) -> tuple[list[Object], dict[str, Tensor]]:
+        replay, images = Replay(trace.outputs), as_floats(batch.take(trace.places).stacked())
+        objects = [Object.of(trace, match) for match in trace.matches]
+
+        def perturbed(row: Rows, places: list[int]) -> dict[str, Tensor]:
+            variants = images.repeat(_PERTURBATIONS, 1, 1, 1, 1)
+            for match, place in zip(row.matches, places, strict=True):
+                chance = torch.Generator().manual_seed(trace.seed_for(match, seed))
+                own = perturbations(images[match.image], objects[place].background, chance)
+                variants[:, match.image] = torch.stack([*own])
+            found = [trace.relevance(row.matches)]
+            for pixels in variants:
+                outputs = frozen.call(partial(replay.on, pixels))
+                start_at = frozen.task.start_at
+                moved = [
+                    replace(m, start=start_at(outputs[m.image].tensor, m)) for m in row.matches
+                ]
+                found.append(explainer.along(trace, outputs).relevance(moved))
+            return {name: torch.stack([each[name] for each in found], 1) for name in found[0]}
+
+        if not objects:
+            empty = trace.relevance([]).items()
+            return [], {k: v[:, None].expand(0, 1 + _PERTURBATIONS, -1) for k, v in empty}
+        return objects, Rows(trace.matches).map(perturbed, BatchSize(1))
+
+    objects, tables = zip(*map_finite(explainer, work, batch), strict=True)
+    stacked = joined(tables)
     return PerturbedRelevance(
-        objects, {k: v[:, 0] for k, v in stacked.items()}, {k: v[:, 1:] for k, v in stacked.items()}
+        [each for own in objects for each in own],
+        {name: table[:, 0] for name, table in stacked.items()},
+        {name: table[:, 1:] for name, table in stacked.items()},
     )

@@ -52,14 +52,13 @@ def swap_backgrounds(
     frozen, batch = read_inputs(model, images, targets, task)
     batch = frozen.task.annotate(batch, next(frozen.predict(batch[0], exact=False)).num_classes)
     everything = max(len(batch), sum(len(each.labels) for each in batch.annotations))
-    places: dict[bytes, int] = {}
     with closing(ImageStore(MEMORY_GB)) as store, isolated(batch.device, exact=False):
         sampler = Sampler(everything, store)
-        for place, key in enumerate(fingerprints(batch)):
-            if key is None:
-                raise SetupError(f"Image {place} has NaN or infinite pixels. Leave it out.")
-            sampler.add(key, batch[place])
-            places.setdefault(key, place)
+        keys = fingerprints(batch)
+        if None in keys:
+            raise SetupError(f"Image {keys.index(None)} has NaN or infinite pixels. Leave it out.")
+        sampler.add([key for key in keys if key], batch)
+        places = {key: keys.index(key) for key in keys}
         sample = sampler.sample(batch.device, Ranks())
         swapper, donors = Swapper(frozen, sample), Donors(sample, seed)
         objects = sorted(sample.first_objects(everything), key=lambda o: (places[o.image], o.slot))

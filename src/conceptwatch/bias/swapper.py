@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -39,6 +40,7 @@ class Swapper:
         self.scores: dict[Swap, tuple[float, float]] = {}
         self._detected: set[ObjectId] = set()
         self._outlines: dict[tuple[bytes, int], tuple[Mask, Mask]] = {}
+        self._is_large = cache(sample.is_large)
         self._objects = by_image(each for own in sample.objects.values() for each in own)
 
         def prepare() -> bool:
@@ -82,16 +84,15 @@ class Swapper:
         def work(specs: Sequence[SwapSpec]) -> Tensor:
             swapped = self.compose(specs)
             control, foreign = swapped.control, swapped.foreign
-            both = Batch(
-                [*control.images, *foreign.images],
-                [*control.annotations, *foreign.annotations],
-                control.as_list,
-            )
             slots = [[swap.slot for swap in by_spec[spec]] for spec in specs]
             if specs[0].kind == "synthetic":
                 scores = self.score(foreign, slots, swapped.possible)
                 return scores.where(~self._shows_object(control), torch.nan)[:, None].expand(-1, 2)
-            return self.score(both, 2 * slots, [*swapped.possible] * 2).view(2, -1).T
+            return (
+                self.score(Batch.joined([control, foreign]), 2 * slots, [*swapped.possible] * 2)
+                .view(2, -1)
+                .T
+            )
 
         kinds = group_by(by_spec, lambda spec: spec.kind).values()
         batches = [each for own in kinds for each in self.batches(own, _source_of, 2)]
@@ -120,10 +121,16 @@ class Swapper:
         return torch.stack(
             [
                 self.model.task.shows_class(found, own, self.probabilities)
-                & (not self.sample.is_large(own.labels[0]))
+                & (not self._is_large(own.labels[0]))
                 for found, own in pairs
             ]
         )
+
+    def names(self, swap: Swap) -> tuple[str, str, str]:
+        """Of the source and both donors. A generated background has none."""
+        keys, info = (swap.spec.source, swap.spec.control, swap.spec.foreign), self.sample.info
+        source, control, foreign = (info[key].name if key in info else "" for key in keys)
+        return source, control, foreign
 
     def annotation(self, key: bytes) -> Annotation:
         return self.sample.store.annotation(key).within(self.sample.info[key].unpadded)
@@ -176,14 +183,9 @@ class Swapper:
     def batches(
         self, items: Iterable[Item], image_of: Callable[[Item], bytes], images_each: int
     ) -> list[list[Item]]:
-        """Items whose images have one size, in batches that do not depend on the ranks."""
-        batches = []
-        for size, own in group_by(
-            items, lambda item: self.sample.info[image_of(item)].size
-        ).items():
-            step = max(1, self.model.images_at_once(size) // images_each)
-            batches += [own[start : start + step] for start in range(0, len(own), step)]
-        return batches
+        """For items that each take this many images of one size."""
+        at_once = self.model.images_at_once
+        return self.sample.batches(items, image_of, lambda size: at_once(size) // images_each)
 
     def map(
         self, work: Callable[[list[Item]], Tensor], batches: Sequence[list[Item]], description: str

@@ -29,15 +29,17 @@ WHERE = {
 
 @dataclass(frozen=True)
 class Carrier:
-    """A concept that lies on the background, and loses relevance when that is swapped.
+    """A concept that carries an alert: with its activations from the controls, the score returns.
 
-    ``fall`` is how much of the layer's relevance it loses, and ``context`` its context score.
+    ``restored`` is its share of the loss. ``fall`` is how much of the layer's relevance it loses in
+    the swaps, and ``context`` its context score on the controls.
     """
 
     layer: str
     index: int
     fall: float
     context: float
+    restored: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Verdict:
         neighbours: the classes that were replaced, where too few images lack this one. The
             figures are those for the first.
         leans_on: the labelled class whose absence causes the loss, if there is one.
-        concepts: the concepts that carry an alert.
+        concepts: the concepts that carry an alert, if a few restore half of its loss or more.
         reason: why the class is undecided or not testable.
         tested_at: None if it is from the latest validation. If that was not measured, the step of
             the last one that was.
@@ -76,6 +78,9 @@ class Verdict:
             if more would not.
         is_background: whether it covers much of most images. The release check needs no decision
             for such a class.
+        restored: for an alert, the share of the loss that its best few concepts restore together.
+        restored_by_chance: the same for as many other concepts of their layer, drawn at random.
+        since: for an alert during ``fit``, the epoch in which it started.
     """
 
     label: int
@@ -102,6 +107,9 @@ class Verdict:
     predicted_instead: str | None = None
     objects_needed: int | None = None
     is_background: bool = False
+    restored: float = math.nan
+    restored_by_chance: float = math.nan
+    since: int | None = None
 
     @property
     def key(self) -> tuple[int, int]:
@@ -141,7 +149,14 @@ class Verdict:
             parts.append(f"it leans on {self.leans_on}")
         if self.concepts:
             named = ", ".join(f"{each.layer} #{each.index}" for each in self.concepts)
-            parts.append(f"the background concepts that carry it: {named}")
+            # Formats 1 to 3 have no shares.
+            share = "it" if math.isnan(self.restored) else f"{min(1, self.restored):.0%} of that"
+            parts.append(f"the concepts that carry {share}: {named}")
+        elif not math.isnan(self.restored):
+            best = max(0, self.restored)
+            parts.append(
+                f"the cause is spread over many concepts, of which the best few carry {best:.0%}"
+            )
         return "; ".join(filter(None, [*parts, self.note])) + "."
 
     def _reliance_text(self) -> str:

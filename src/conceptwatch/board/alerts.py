@@ -6,12 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
-from typing import get_args
+from typing import Any, get_args
 
-from ..bias.causes import Evidence
+from ..bias.evidence import Evidence, Response
 from ..bias.verdict import Status, TestName, Verdict, alerts_among
-from ..sampling.colours import Colours
 from ..tasks.names import listed
+from .concepts import crops_of
 from .summaries import Summaries
 from .tables import verdict_rows
 from .text import markdown, markdown_table, tag
@@ -78,25 +78,47 @@ def closing_lines(verdicts: Sequence[Verdict], still_open: Collection[object]) -
     return lines
 
 
-def evidence_rows(alert: Verdict, shown: Sequence[Evidence], colours: Colours) -> list[Row]:
-    """One row a swap: the original, the control, the foreign background, and the carriers."""
+def add_evidence(
+    summaries: Summaries, alert: Verdict, shown: Sequence[Evidence], responses: Sequence[Response]
+) -> None:
+    """One row a swap, with the original, the control and the foreign image. Then one a concept."""
+    scenes = [list(map(Scene, evidence.images, evidence.regions)) for evidence in shown]
     rows = []
-    for place, evidence in enumerate(shown):
-        pairs = zip(evidence.images, evidence.regions, strict=True)
-        scenes = [Scene(colours(image), region.to_tensor(image.device)) for image, region in pairs]
-        captions = "original", *_CAPTIONS[evidence.test]
+    for place, (evidence, own) in enumerate(zip(shown, scenes, strict=True)):
+        captions = zip(own, evidence.scores, ("original", *_CAPTIONS[evidence.test]), strict=True)
         tiles = [
             (scene.photo(), f"{caption.format(*alert.neighbours)}: {score:.2f}")
-            for scene, score, caption in zip(scenes, evidence.scores, captions, strict=True)
+            for scene, score, caption in captions
             if caption
         ]
-        tiles += [
-            (scenes[1].heatmap(heatmap), f"{concept.layer} #{concept.index}")
-            for concept, heatmap in zip(alert.concepts, evidence.heatmaps, strict=False)
-        ]
         is_first = not place or shown[place - 1].test != evidence.test
-        rows.append(Row(_heading(alert, evidence.test) if is_first else "", tiles))
-    return rows
+        heading = f"{_heading(alert, evidence.test)} " if is_first else ""
+        rows.append(Row(heading + evidence.names[0], tiles))
+    key = f"{alert.label}/{alert.loader}" if alert.loader else f"{alert.label}"
+    summaries.parts[f"evidence/{key}"] = [row.tiles for row in rows]
+    cards: list[dict[str, Any]] = [
+        asdict(concept)
+        | {"side": own.side, "heatmap": scenes[0][1 + own.side].heatmap(own.heatmaps[0])}
+        | {
+            "alike": [
+                (c.layer, c.index)
+                for c, r in zip(alert.concepts, responses, strict=True)
+                if r.same_as == place
+            ]
+        }
+        | crops_of(own.references)
+        for place, (concept, own) in enumerate(zip(alert.concepts, responses, strict=False))
+        if own.same_as is None
+    ]
+    summaries.parts[f"cause/{key}"] = {"images": [each.names for each in shown], "cards": cards}
+    for card in cards:
+        where = ("usual", "foreign")[card["side"]]
+        title = f"{card['layer']} #{card['index']} carries {card['restored']:.0%} of the loss"
+        crops = [
+            (picture.resize((card["heatmap"].height,) * 2), "") for picture in card["references"]
+        ]
+        rows.append(Row(title, [(card["heatmap"], f"active in {where} surroundings"), *crops[:2]]))
+    summaries.pictures[_tag(alert)] = sheet(rows)
 
 
 def _heading(alert: Verdict, test: TestName) -> str:
@@ -109,12 +131,6 @@ def _heading(alert: Verdict, test: TestName) -> str:
         f"{alert.title} loses {round(100 * alert.reliance)}% of its score ({alert.interval}). "
         f"The largest losses of {alert.swaps} swaps:"
     )
-
-
-def add_evidence(summaries: Summaries, alert: Verdict, rows: Sequence[Row]) -> None:
-    summaries.pictures[_tag(alert)] = sheet(rows)
-    loader = f"/{alert.loader}" if alert.loader else ""
-    summaries.parts[f"evidence/{alert.label}{loader}"] = [row.tiles for row in rows]
 
 
 def _tag(verdict: Verdict, *figure: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from PIL import Image
 from torch import Tensor
 
-from ..cam.coverage import Coverage, mean_figures
+from ..cam.coverage import Coverage, Figures, mean_figures
 from ..sampling.colours import Colours
 from ..tasks.names import ClassNames
 from .summaries import Summaries
@@ -35,18 +35,29 @@ def cam_row(image: Tensor, shown: Coverage, names: ClassNames, colours: Colours)
 
 
 def add_cams(
-    summaries: Summaries, figures: Mapping[str, Mapping[str, float]], rows: Sequence[Row]
+    summaries: Summaries,
+    figures: Figures,
+    by_class: Mapping[str, Figures],
+    rows: Sequence[Row],
+    is_capped: bool,
 ) -> None:
     if not figures:
-        summaries.lines.append("no CAMIoU: the sampled images have no labelled objects")
         return
-    table = [["method", "CAMIoU FG (higher is better)", "CAMIoU BG (lower is better)"]]
-    for method, own in figures.items():
-        summaries.scalars |= {
-            tag("camiou", method, k): v for k, v in own.items() if not math.isnan(v)
-        }
-        table.append([method, *map(score, own.values())])
+
+    def logged(method: str) -> str:
+        return "crown_cam_capped" if is_capped and method == "crown_cam" else method
+
+    table = [["method", "class", "CAMIoU FG (higher is better)", "CAMIoU BG (lower is better)"]]
+    for name, own in [(None, figures), *by_class.items()]:
+        for method, sides in own.items():
+            path = [logged(method)] if name is None else [logged(method), name]
+            known = {side: value for side, value in sides.items() if not math.isnan(value)}
+            summaries.scalars |= {tag("camiou", *path, side): v for side, v in known.items()}
+            table.append([logged(method), name or "all", *map(score, sides.values())])
     summaries.texts["camiou"] = markdown_table(table)
-    summaries.pictures["cams"] = sheet(rows[:MOST_ROWS])
-    shown = [{"title": row.title, "tiles": row.tiles} for row in rows[:MOST_ROWS]]
-    summaries.parts["cams"] = {"figures": figures, "rows": shown}
+    summaries.pictures["cams"] = sheet(rows)
+    summaries.parts["cams"] = {
+        "figures": {logged(method): sides for method, sides in figures.items()},
+        "classes": [[name, [*own.values()]] for name, own in by_class.items()],
+        "rows": [{"title": row.title, "tiles": row.tiles} for row in rows],
+    }

@@ -3,33 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
+from typing import Any
 
 from PIL import Image
-from torch import Tensor
 
-from ..concepts.atlas import Atlas
-from ..concepts.summary import ClassConcepts, ConceptId
-from ..sampling.colours import Colours
-from ..tasks import Mask
+from ..concepts.atlas import Atlas, Reference
+from ..concepts.summary import ClassConcepts
 from .summaries import Summaries
 from .tables import concept_rows, overview_rows
 from .text import markdown, markdown_table, score, tag
-from .tiles import Row, Scene, crop, sheet, square
+from .tiles import Row, Scene, sheet, square, to_picture
 
 CHARTED_CONCEPTS = 16
-
-
-def draw_object(
-    colours: Colours, image: Tensor, region: Mask, heatmap: Tensor | None
-) -> Image.Image:
-    scene = Scene(colours(image), region.to_tensor(image.device))
-    return scene.photo() if heatmap is None else scene.heatmap(heatmap)
-
-
-def draw_crop(colours: Colours, image: Tensor, heatmap: Tensor) -> Image.Image:
-    return crop(colours(image), heatmap)
 
 
 def add_concepts(
@@ -57,35 +44,46 @@ def add_atlas(summaries: Summaries, found: ClassConcepts, atlas: Atlas) -> None:
     name = tag("concepts", found.name)
     heading = f"**{markdown(found.name)}**, {found.objects} objects"
     summaries.texts[name] = f"{heading}\n\n{markdown_table(concept_rows(found))}"
-    summaries.pictures[name] = atlas_picture(found, atlas)
-    entries = [
-        {"layer": key[0], **vars(concept)}
-        | {"heatmap": atlas.heatmaps[key], "references": atlas.references[key]}
+    scene = Scene(atlas.photo, atlas.region)
+    entries: dict[Any, dict[str, Any]] = {
+        key: {"layer": key[0], **vars(concept)}
+        | {"heatmap": scene.heatmap(atlas.heatmaps[key]), **crops_of(atlas.references[key])}
+        | {"alike": [other for other, first in atlas.alike.items() if first == key]}
         for key, concept in atlas.concepts.items()
-    ]
-    summaries.parts[f"atlas/{found.label}"] = {
-        "photo": atlas.photo,
-        "whole": atlas.whole,
-        "entries": entries,
+        if key not in atlas.alike
     }
-
-
-def atlas_picture(found: ClassConcepts, atlas: Atlas) -> Image.Image:
-    """One row a layer. Beside each heatmap are crops of the concept's most relevant objects."""
+    part: dict[str, Any] = {
+        "photo": scene.photo(),
+        "whole": scene.heatmap(atlas.whole),
+        "name": atlas.name,
+    }
+    summaries.parts[f"atlas/{found.label}"] = part | {"entries": [*entries.values()]}
     title = f"Share of relevance and context score: means over {found.objects} objects, and here"
-    rows = [Row(title, [(atlas.photo, "labelled object"), (atlas.whole, "whole explanation")])]
+    rows = [Row(title, [(part["photo"], atlas.name), (part["whole"], "whole explanation")])]
     for layer in found.layers:
-        tiles = [_tile(atlas, key) for key in atlas.concepts if key[0] == layer.name]
-        summary = f"context {score(layer.context)}" if tiles else "no relevance reaches this layer"
+        tiles = [
+            _tile(own, atlas.here[key]) for key, own in entries.items() if key[0] == layer.name
+        ]
+        summary = f"context {score(layer.context)}" if layer.concepts else "no relevance reaches it"
         rows.append(Row(f"{layer.name}: {summary}", tiles))
-    return sheet(rows)
+    summaries.pictures[name] = sheet(rows)
 
 
-def _tile(atlas: Atlas, key: ConceptId) -> tuple[Image.Image, str]:
-    concept, (width, height) = atlas.concepts[key], atlas.heatmaps[key].size
-    references = square(atlas.references[key], max(height, 128))
-    tile = Image.new("RGB", (width + 2 + references.width, references.height), "white")
-    tile.paste(atlas.heatmaps[key])
-    tile.paste(references, (width + 2, 0))
-    context = f"context {score(concept.context)}, here {score(atlas.here[key])}"
-    return tile, f"#{concept.index}  {concept.relevance:.1%}  {context}"
+def crops_of(references: Sequence[Reference]) -> dict[str, list[Any]]:
+    pictures, names = [to_picture(crop) for crop, _ in references], [name for _, name in references]
+    return {"references": pictures, "names": names}
+
+
+def beside_crops(heatmap: Image.Image, crops: Sequence[Image.Image]) -> Image.Image:
+    references = square(crops, max(heatmap.height, 2 * 96))
+    tile = Image.new("RGB", (heatmap.width + 2 + references.width, references.height), "white")
+    tile.paste(heatmap)
+    tile.paste(references, (heatmap.width + 2, 0))
+    return tile
+
+
+def _tile(entry: Mapping[str, Any], here: float) -> tuple[Image.Image, str]:
+    context = f"context {score(entry['context'])}, here {score(here)}"
+    alike = f"; {len(entry['alike'])} more look the same" * bool(entry["alike"])
+    caption = f"#{entry['index']}  {entry['relevance']:.1%}  {context}{alike}"
+    return beside_crops(entry["heatmap"], entry["references"]), caption

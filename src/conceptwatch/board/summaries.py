@@ -23,8 +23,8 @@ _CHARTS = {
     "Explanations": {
         "margin over random": "faithfulness/.*/flipping/margin$",
         "share of concepts for 80%": "complexity/.*/share",
-        "CAMIoU, foreground": "camiou/.*/fg",
-        "CAMIoU, background": "camiou/.*/bg",
+        "CAMIoU, foreground": "camiou/[^/]*/fg$",
+        "CAMIoU, background": "camiou/[^/]*/bg$",
     },
     "Cost": {"seconds a measurement": "cost/.*/seconds"},
 }

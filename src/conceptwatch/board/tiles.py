@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageFont
+from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, adaptive_max_pool2d, avg_pool2d, interpolate
+from torch.nn.functional import adaptive_max_pool2d, interpolate, max_pool2d
 from zennit.cmap import ColorMap
 
+from ..concepts.crops import TILE_SIDE, tile_size
 from .text import printable
 
-TILE_SIDE, CROP_SIDE = 240, 96
 _OUTLINE = (0, 255, 170)
 # Negative relevance is blue, positive runs from red to yellow.
-_HEAT_COLOURS = ColorMap("00:8ff,40:05f,7f:004,80:600,a8:f20,d8:fc0,ff:ffd")
+_HEAT_COLOURS = ColorMap("00:8ff,40:05f,7f:004,80:600,a8:f20,d8:fc0,ff:ffd").palette().tobytes()
 _GAP, _LINE = 6, 20
 
 
@@ -32,17 +32,15 @@ class Row:
 class Scene:
     """An image (3 × height × width in [0, 1]) and an object's region (height × width) on it.
 
-    Both are made small on the image's device.
+    Both are on the host.
     """
 
     def __init__(self, image: Tensor, region: Tensor) -> None:
-        scale = self._scale = TILE_SIDE / max(region.shape)
-        self._size = [max(1, round(length * scale)) for length in region.shape]
-        self._photo = _to_pil(self._resized(image))
+        self._scale, self._size = TILE_SIDE / max(region.shape), tile_size(region)
+        self._photo = to_picture(self._resized(image))
         # The maximum keeps thin objects, which an average would lose.
-        inside = _to_pil(adaptive_max_pool2d(region[None].to(image), self._size)[0])
-        grown = inside.filter(ImageFilter.MaxFilter(3))
-        self._outline = Image.fromarray(np.asarray(grown) - np.asarray(inside))
+        inside = adaptive_max_pool2d(region[None].float(), self._size)
+        self._outline = to_picture((max_pool2d(inside, 3, 1, 1) - inside)[0])
 
     def photo(self) -> Image.Image:
         return self._outlined(self._photo.copy())
@@ -60,36 +58,21 @@ class Scene:
         heat = heat / heat.abs().max() if heat.any() else heat
         # A power under 1 shows faint but wide relevance, which can hold most of the mass.
         heat = heat.sign() * heat.abs() ** power
-        colours = _to_pil(torch.from_numpy(_HEAT_COLOURS((heat.numpy() + 1) / 2)).permute(2, 0, 1))
-        backdrop = ImageEnhance.Brightness(self._photo.convert("L").convert("RGB")).enhance(0.7)
-        opacity = _to_pil((1.6 * heat.abs()).clamp(max=0.75))
-        return self._outlined(Image.composite(colours, backdrop, opacity))
+        colours = to_picture((heat + 1) / 2)
+        colours.putpalette(_HEAT_COLOURS)
+        opacity = to_picture((1.6 * heat.abs()).clamp(max=0.75))
+        return self._outlined(Image.composite(colours.convert("RGB"), self._backdrop, opacity))
+
+    @cached_property
+    def _backdrop(self) -> Image.Image:
+        return ImageEnhance.Brightness(self._photo.convert("L")).enhance(0.7).convert("RGB")
 
     def _resized(self, planes: Tensor) -> Tensor:
-        return interpolate(planes[None], self._size, mode="bilinear", antialias=True)[0].cpu()
+        return interpolate(planes[None], self._size, mode="bilinear", antialias=True)[0]
 
     def _outlined(self, picture: Image.Image) -> Image.Image:
         picture.paste(_OUTLINE, mask=self._outline)
         return picture
-
-
-def crop(image: Tensor, relevance: Tensor) -> Image.Image:
-    """The square around a heatmap's strongest part, faded where the heatmap is weak."""
-    (height, width), side = relevance.shape, min(relevance.shape)
-    cells = round(48 * height / side), round(48 * width / side)
-    heat = adaptive_avg_pool2d(relevance[None].float().nan_to_num(0, 0, 0).clamp(min=0), cells)
-    heat = avg_pool2d(avg_pool2d(heat, 3, 1, 1), 3, 1, 1)
-    heat = interpolate(heat[None], (height, width), mode="bilinear")[0, 0]
-    heat = heat / heat.max().clamp(min=torch.finfo(heat.dtype).tiny)
-    length = round(min(max(1.6 * float((heat > 0.25).sum()) ** 0.5, side / 4, 1), side))
-    peak = divmod(int(heat.argmax()), width)
-    top, left = (
-        min(max(at - length // 2, 0), end - length)
-        for at, end in zip(peak, (height, width), strict=True)
-    )
-    window = (..., slice(top, top + length), slice(left, left + length))
-    faded = image[window] * (0.35 + 0.65 * (heat[window] / 0.25).clamp(max=1))
-    return _to_pil(faded).resize((CROP_SIDE, CROP_SIDE), Image.Resampling.BICUBIC)
 
 
 def square(pictures: Sequence[Image.Image], side: int) -> Image.Image:
@@ -102,8 +85,9 @@ def square(pictures: Sequence[Image.Image], side: int) -> Image.Image:
     return page
 
 
-def _to_pil(planes: Tensor) -> Image.Image:
-    pixels = planes.clamp(0, 1).mul(255).round().byte().cpu()
+def to_picture(planes: Tensor) -> Image.Image:
+    """From bytes, or shades in [0, 1]."""
+    pixels = planes if planes.dtype == torch.uint8 else planes.clamp(0, 1).mul(255).round().byte()
     return Image.fromarray((pixels.permute(1, 2, 0) if pixels.ndim == 3 else pixels).numpy())
 
 

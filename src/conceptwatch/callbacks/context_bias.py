@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -13,14 +12,13 @@ from ..bias.alerts import AlertState, announcement
 from ..bias.backgrounds import Source
 from ..bias.decision import release_check
 from ..bias.measurement import BiasMeasurement, BiasSettings
-from ..bias.report import unused_path, write_report
+from ..bias.report import SwapRow, unused_path, write_report, write_swaps
 from ..bias.verdict import Verdict, alerts_among
-from ..board.alerts import add_evidence, add_verdicts, closing_lines, evidence_rows, undecided_among
-from ..board.concepts import CHARTED_CONCEPTS, add_atlas, add_concepts, draw_crop, draw_object
+from ..board.alerts import closing_lines
+from ..board.bias import MOST_PICTURED, bias_summaries
 from ..board.summaries import Summaries
 from ..board.text import tag
-from ..concepts.atlas import make_atlases
-from ..concepts.summary import ClassConcepts, ConceptId
+from ..concepts.summary import ClassConcepts
 from ..errors import BiasCheckError, SetupError, require_counts
 from ..model import FrozenModel
 from ..network import Layers
@@ -28,15 +26,13 @@ from ..relevance.explainer import EstimatorName
 from ..relevance.recipe import Rule, RuleName
 from ..sampling import Sample
 from ..sampling.collector import MEMORY_GB, Groups, check_groups, check_memory
-from ..sampling.colours import Colours, sample_colours
 from ..tasks import Batch, Task
 from .console import guard, say
 from .loggers import report_folder, upload_report
 from .monitor import Monitor
 from .trainer import is_final, moment_of
 
-# A class's pictures take about half a megabyte.
-_PICTURED_IN_FIT, _MOST_PICTURED = 4, 100
+_PICTURED_IN_FIT = 4
 
 
 class ContextBiasMonitor(Monitor):
@@ -158,6 +154,7 @@ class ContextBiasMonitor(Monitor):
         self.verdicts: list[Verdict] = []
         self.report_path: str | None = None
         self._changes: list[Verdict] = []
+        self._swap_rows: list[SwapRow] = []
 
     def _skip(self) -> None:
         self.verdicts, self._changes = self._alert_state.latest, []
@@ -168,74 +165,36 @@ class ContextBiasMonitor(Monitor):
         return self._settings.check(model, one, layers, self.collector.reader)
 
     def _measure(self, trainer: Trainer, model: FrozenModel, sample: Sample) -> Summaries:
-        settings, summaries = self._settings, Summaries()
+        settings, moment = self._settings, moment_of(trainer)
         # A release check depends on nothing that came before it.
-        held = self._alert_state.open if trainer.state.fn == "fit" else ()
+        held = self._alert_state.open if moment.stage == "fit" else ()
         measured = BiasMeasurement(
             model, sample, self.collector.reader, settings, self._layers, held
         )
         self.verdicts, self.classes = measured.verdicts, measured.classes(settings.top_concepts)
-        with measured.sparing_verdicts():
-            colours = sample_colours(measured.sample)
-            self._draw_swaps(summaries, measured, colours)
-            self._draw_concepts(summaries, measured, colours, is_final(trainer))
-        summaries.lines += measured.notes
+        if moment.stage == "fit":
+            self.verdicts = self._alert_state.dated(self.verdicts, moment.epoch)
+        pictured, self._swap_rows = self._to_picture(is_final(trainer)), measured.swap_rows()
+        changes = self._alert_state.changes(self.verdicts)
+        summaries = bias_summaries(measured, self.verdicts, pictured, [*map(announcement, changes)])
         if settings.method is not None:
-            add_concepts(summaries, measured.classes(CHARTED_CONCEPTS), measured.notes)
-            summaries.scalars[tag("cost", self.key, "objects")] = sum(
-                c.objects for c in self.classes
-            )
+            objects = sum(each.objects for each in self.classes)
+            summaries.scalars[tag("cost", self.key, "objects")] = objects
         if settings.criteria is not None:
             self._changes = self._alert_state.update(self.verdicts, trainer.global_step)
-            summaries.news += map(announcement, self._changes)
-            add_verdicts(summaries, self.verdicts, summaries.news)
             summaries.scalars[tag("cost", self.key, "swaps")] = measured.swaps
         return summaries
 
-    def _draw_swaps(
-        self, summaries: Summaries, measured: BiasMeasurement, colours: Colours
-    ) -> None:
-        """For the alerts, and for the undecided classes that lose the most."""
-        if (criteria := self._settings.criteria) is None:
-            return
-        suspects = [v for v in undecided_among(self.verdicts) if v.reliance > criteria.threshold]
-        shown = self.alerts[:_MOST_PICTURED] + suspects[: self._pictured]
-        drawn = measured.sample.ranks.map(
-            lambda verdict: evidence_rows(verdict, measured.evidence(verdict), colours),
-            shown,
-            "Drawing swaps",
-        )
-        for verdict, rows in zip(shown, drawn, strict=True):
-            add_evidence(summaries, verdict, rows)
-
-    def _draw_concepts(
-        self, summaries: Summaries, measured: BiasMeasurement, colours: Colours, draws_all: bool
-    ) -> None:
+    def _to_picture(self, draws_all: bool) -> list[ClassConcepts]:
         """New alerts come first, and then the classes that follow those drawn last time."""
-        if measured.explainer is None or not self.classes:
-            return
-        start = self._drawn % len(self.classes)
+        start = self._drawn % max(1, len(self.classes))
         urgent = {a.label for a in self.alerts if draws_all or a.key not in self._alert_state.open}
         order = sorted(
             self.classes[start:] + self.classes[:start], key=lambda c: c.label not in urgent
         )
-        shown = order[: _MOST_PICTURED if draws_all else self._pictured]
+        shown = order[: MOST_PICTURED if draws_all else self._pictured]
         self._drawn += sum(found.label not in urgent for found in shown)
-        wanted = {found.label: self._concepts_to_draw(found) for found in shown}
-        drawing = partial(draw_object, colours), partial(draw_crop, colours)
-        atlases = make_atlases(
-            measured.explainer, measured.sample, measured.explained, wanted, *drawing
-        )
-        for found in self.classes:
-            if found.label in atlases:
-                add_atlas(summaries, found, atlases[found.label])
-
-    def _concepts_to_draw(self, found: ClassConcepts) -> list[ConceptId]:
-        """Those that carry the class's alert, and its most relevant."""
-        own = (alert for alert in self.alerts if alert.label == found.label)
-        concepts = [(carrier.layer, carrier.index) for alert in own for carrier in alert.concepts]
-        concepts += [(layer.name, each.index) for layer in found.layers for each in layer.concepts]
-        return list(dict.fromkeys(concepts))
+        return shown
 
     def _after_logging(self, trainer: Trainer) -> None:
         if self._settings.criteria is None or not trainer.is_global_zero:
@@ -246,6 +205,7 @@ class ContextBiasMonitor(Monitor):
             write_report(path, asdict(moment), self._settings.criteria, self.verdicts)
             self.report_path = path
             upload_report(trainer, path)
+            upload_report(trainer, write_swaps(path, self._swap_rows))
         for verdict in self._changes:
             if self._on_alert is not None:
                 with guard(trainer, "ContextBiasMonitor could not finish on_alert"):

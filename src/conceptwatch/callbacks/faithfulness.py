@@ -18,7 +18,7 @@ from ..faithfulness.summary import LayerFaithfulness, measure_faithfulness
 from ..model import FrozenModel
 from ..network import Layers
 from ..relevance.explainer import Explainer
-from ..relevance.recipe import Rule
+from ..relevance.recipe import RANKING_RULE, Rule
 from ..sampling import Sample
 from ..tasks import Batch, Task
 from .monitor import Monitor
@@ -35,7 +35,8 @@ class FaithfulnessMonitor(Monitor):
         task: likewise.
         layers: the modules whose output channels are set to zero. By default three across the
             depth, each taken after its batch norm.
-        rule: what ranks the concepts: a rule, ``"max_activation"`` or ``"mean_activation"``.
+        rule: what ranks the concepts: a rule, ``"max_activation"`` or ``"mean_activation"``. By
+            default ε, as in ``ContextBiasMonitor``.
         objects: how many labelled objects to flip concepts for, spread over the classes. By
             default 12.
         steps: how many points between a curve's ends to measure. None measures all. By default 16.
@@ -61,7 +62,7 @@ class FaithfulnessMonitor(Monitor):
         model: str | None = None,
         task: Task | None = None,
         layers: str | Sequence[str] | None = None,
-        rule: Ranking | Rule = "zplus",
+        rule: Ranking | Rule = RANKING_RULE,
         objects: int | None = None,
         steps: int | Literal["auto"] | None = "auto",
         objects_per_class: int | None = None,

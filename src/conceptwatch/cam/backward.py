@@ -1,55 +1,71 @@
-"""The two cheap maps: each takes one backward pass."""
+"""The two cheap maps: each takes one backward pass for a whole batch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
+from ..isolation import isolated
 from ..relevance.graph import Graph
-from ..relevance.layers import parse_layers
-from ..relevance.outputs import gives_probabilities
 from ..relevance.recipe import Recipe, Rule, RuleName
-from ..relevance.recording import record
 from .activations import unit_range
-from .inputs import CamInput
+from .inputs import CamBatch
+
+#: The classes to map. None stands for all together.
+Labels = Sequence[int | None]
 
 
-def grad_cams(image: CamInput, labels: Sequence[int | None]) -> list[Tensor]:
+def grad_cams(batch: CamBatch, labels: Sequence[Labels]) -> list[list[Tensor]]:
     """Each level's maps weighted by their mean gradient, and the levels added."""
-    graph, starts, levels = _prepare(image, labels, "gradient")
-    cams = []
-    for start in starts:
-        total = image.blank_map()
-        for node, gradient in graph.backward({graph.scores: start[None]}, levels):
-            weighted = gradient[0, 0].mean((1, 2), keepdim=True) * levels[node]
-            total += image.activations.frame.upsampled(weighted.sum(0, keepdim=True).relu())[0]
-        cams.append(unit_range(total))
-    return cams
+
+    def maps(graph: Graph, starts: dict[int, Tensor], total: Tensor) -> None:
+        for node, gradient in graph.backward(starts, batch.levels):
+            weights = batch.as_maps(node, gradient).mean((3, 4))
+            weighted = torch.einsum("rnc,nchw->rnhw", weights, batch.levels[node]).relu_()
+            total += batch.frame.upsampled(weighted.flatten(0, 1)).view_as(total)
+
+    return _propagated(batch, labels, "gradient", maps)
 
 
-def lrp_heatmaps(image: CamInput, labels: Sequence[int | None]) -> list[Tensor]:
+def lrp_heatmaps(batch: CamBatch, labels: Sequence[Labels]) -> list[list[Tensor]]:
     """The whole L-CRP explanation under z⁺."""
-    graph, starts, _ = _prepare(image, labels, "zplus")
-    heatmaps = []
-    for start in starts:
-        found = dict(graph.backward({graph.scores: start[None]}, [graph.image]))
-        heatmaps.append(unit_range(found[graph.image][0].sum(0)) if found else image.blank_map())
-    return heatmaps
+
+    def maps(graph: Graph, starts: dict[int, Tensor], total: Tensor) -> None:
+        for _, relevance in graph.backward(starts, [graph.image]):
+            total += relevance.sum(2)
+
+    return _propagated(batch, labels, "zplus", maps)
 
 
-def _prepare(
-    image: CamInput, labels: Sequence[int | None], rule: RuleName
-) -> tuple[Graph, Iterator[Tensor], dict[int, Tensor]]:
-    """The graph, each label's start at all that is predicted of it, and the maps by their node."""
-    requests = parse_layers(image.layers, image.model.modules)
-    recording = record(image.model, image.one, [m for r in requests for m in r.modules])
-    prediction, task = recording.output, image.model.task
-    output = recording.recorder.node_of(prediction.scores)
-    nodes = [node for request in requests for node in request.outputs(recording.calls)]
-    levels = {node.index: node.tensor[0] for node in nodes if len(node.shape) == 4}
-    probabilities = gives_probabilities(output, task.probabilities)
-    # Relevance starts as a box's own score (equation 7 of L-CRP), and a gradient as 1.
-    weight = prediction.scores if rule == "zplus" and prediction.holds_probabilities else 1
-    starts = (weight * task.predicted_mask(prediction, label, probabilities) for label in labels)
-    return Graph(output, recording.recorder.image, Recipe(Rule(rule))), starts, levels
+def _propagated(
+    batch: CamBatch,
+    labels: Sequence[Labels],
+    rule: RuleName,
+    add_maps: Callable[[Graph, dict[int, Tensor], Tensor], None],
+) -> list[list[Tensor]]:
+    """Each image's maps, one for each of its labels. They start at all that is predicted of it."""
+
+    def start(image: int, label: int | None) -> Tensor:
+        prediction = batch.predictions[image]
+        mask = batch.model.task.predicted_mask(prediction, label, batch.has_probabilities)
+        # Relevance starts as a box's own score (equation 7 of L-CRP), and a gradient as 1.
+        is_weighted = rule == "zplus" and prediction.holds_probabilities
+        return mask * prediction.scores if is_weighted else mask
+
+    def run(rows: slice) -> Tensor:
+        entries = (
+            (row, image, ..., start(image, label))
+            for image, own in enumerate(labels)
+            for row, label in enumerate(own[rows])
+        )
+        count = rows.stop - rows.start
+        total = batch.blank_map.repeat(count, len(labels), 1, 1)
+        add_maps(graph, graph.starts(count, entries), total)
+        return unit_range(total)
+
+    with isolated(batch.model.device, exact=rule != "zplus"):
+        graph = Graph(batch.outputs, batch.image, Recipe(Rule(rule)))
+        found = [row for part in graph.batch_size.map(run, max(map(len, labels))) for row in part]
+    return [[row[image] for row in found[: len(own)]] for image, own in enumerate(labels)]

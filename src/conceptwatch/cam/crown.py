@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from ..batching import on_device, values_at_once
 from ..functional.regions import pixel_bounds
 from ..tasks.detections import Detections
 from .activations import Activations, unit_range
@@ -23,12 +24,14 @@ def kl_divergences(activations: Activations, numbers: Sequence[int]) -> Tensor:
             yield scaled.div_(scaled.sum((1, 2), keepdim=True).clamp(min=1))
 
     total = reduce(Tensor.add_, (part.sum(0) for part in distributions()))
-    # Numbers, since small tensors kept between the large ones stop their memory from being reused.
-    divergences: list[float] = []
+    # Filled in, since small tensors kept between the large ones stop their memory's reuse.
+    divergences, done = total.new_zeros(len(numbers)), 0
     for part in distributions():
         others = (total - part).div_(max(1, len(numbers) - 1)).clamp_(min=1e-20)
-        divergences += part.xlogy_(others.reciprocal_().mul_(part)).sum((1, 2)).tolist()
-    return torch.tensor(divergences, dtype=torch.float64)
+        terms = part.xlogy_(others.reciprocal_().mul_(part))
+        divergences[done : done + len(part)] = terms.sum((1, 2))
+        done += len(part)
+    return divergences
 
 
 def box_scores(original: Detections, masked: Detections) -> Tensor:
@@ -40,39 +43,42 @@ def box_scores(original: Detections, masked: Detections) -> Tensor:
     return (overlap + (original.scores[partner] - masked.scores).abs()) * (overlap > 0)
 
 
-def score_map(corners: Tensor, scores: Tensor, size: tuple[int, int], variance: float) -> Tensor:
-    """Equation 4: a Gaussian over each box as [-1, 1]², as high as its score; then the maximum."""
-    profiles = []
-    for axis, length in ((1, size[0]), (0, size[1])):
-        starts, ends = corners[:, axis], corners[:, axis + 2]
-        centres = torch.arange(length, device=corners.device) + 0.5
-        places = (2 * centres - (starts + ends)[:, None]) / (ends - starts).clamp(min=1)[:, None]
-        profiles.append((-(places**2) / (2 * variance)).exp())
-    canvas, bounds = scores.new_zeros(size), pixel_bounds(corners, size).tolist()
-    for down, across, (left, top, right, bottom) in zip(
-        profiles[0] * scores[:, None], profiles[1], bounds, strict=True
-    ):
-        canvas[top:bottom, left:right].clamp_(min=down[top:bottom, None] * across[left:right])
+def score_maps(
+    corners: Sequence[Tensor], scores: Sequence[Tensor], like: Tensor, variance: float
+) -> Tensor:
+    """Equation 4: a Gaussian over each box as [-1, 1]², as high as its score; then the maximum.
+
+    Each image has its boxes and scores on the host. The maps are ``like`` images × height × width.
+    """
+    canvas, (height, width) = like.new_zeros(like.shape), like.shape[1:]
+    images = torch.arange(len(like)).repeat_interleave(torch.tensor(list(map(len, scores))))
+    boxes, heights = torch.cat(list(corners)), torch.cat(list(scores))
+    bounds = pixel_bounds(boxes, (height, width))
+    sides = bounds[:, 2:] - bounds[:, :2]
+    drawn = ((heights > 0) & (sides > 0).all(1)).nonzero()[:, 0]
+    # Boxes of like size are drawn together, each in a window as large as the largest of them.
+    sizes = sides[drawn].log2().ceil() @ torch.tensor([1.0, 32.0])
+    for size in sizes.unique():
+        alike = drawn[sizes == size]
+        columns, rows = sides[alike].amax(0).tolist()
+        for own in alike.split(max(1, values_at_once(like.device) // 4 // (rows * columns))):
+            down, row = _profiles(boxes[own, 1::2], bounds[own, 1::2], rows, variance)
+            across, column = _profiles(boxes[own, 0::2], bounds[own, 0::2], columns, variance)
+            given = (
+                down * heights[own, None],
+                across,
+                (images[own, None] * height + row) * width,
+                column,
+            )
+            down, across, row, column = (on_device(each, like.device) for each in given)
+            values, places = down[..., None] * across[:, None], row[..., None] + column[:, None]
+            canvas.view(-1).scatter_reduce_(0, places.view(-1), values.view(-1).to(like), "amax")
     return canvas
 
 
-class SoftmaxSum:
-    """``Σ softmax(scores) · maps`` over maps that arrive one at a time.
-
-    A score is one number for Score-CAM, and one a pixel for Crown-CAM (equation 5).
-    """
-
-    def __init__(self, like: Tensor) -> None:
-        self._weighted, self._weights = torch.zeros_like(like), like.new_zeros(())
-        self._highest = like.new_full((), -torch.inf)
-
-    def add(self, score: Tensor, activation: Tensor) -> None:
-        highest = torch.maximum(self._highest, score.max())
-        earlier, weight = (self._highest - highest).exp(), (score - highest).exp()
-        self._weighted.mul_(earlier).addcmul_(weight, activation)
-        self._weights, self._highest = self._weights * earlier + weight, highest
-
-    def cam(self) -> Tensor:
-        """All zero if no map was added."""
-        weights = self._weights.clamp(min=torch.finfo(self._weights.dtype).tiny)
-        return unit_range((self._weighted / weights).relu())
+def _profiles(ends: Tensor, bounds: Tensor, length: int, variance: float) -> tuple[Tensor, Tensor]:
+    """boxes × length along one axis: the Gaussian, and its pixels. The last pixel repeats."""
+    pixels = (bounds[:, :1] + torch.arange(length)).clamp(max=bounds[:, 1:] - 1)
+    starts, stops = ends[:, :1], ends[:, 1:]
+    places = (2 * pixels + 1 - (starts + stops)) / (stops - starts).clamp(min=1)
+    return (-(places**2) / (2 * variance)).exp(), pixels

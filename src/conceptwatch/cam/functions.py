@@ -15,7 +15,8 @@ from ..network import Layers
 from ..tasks import Detection, Task
 from ..tasks.forms import read_images
 from ..tasks.infer import check_task, task_of_output
-from .inputs import CamSettings, default_layer
+from .default_layers import default_layers
+from .inputs import CamSettings
 from .methods import MethodName, check_label, compute_maps, read_methods
 
 Cams = Tensor | list[Tensor]
@@ -41,12 +42,13 @@ def compute(
         methods: some of ``"crown_cam"``, ``"score_cam"``, ``"augmented_score_cam"``,
             ``"eigen_cam"``, ``"grad_cam"`` and ``"lrp"``.
         layers: names from ``named_modules()`` or glob patterns; ``"backbone:1"`` is one level of a
-            pyramid. By default all levels of the feature pyramid, or else one deep layer.
+            pyramid. By default a detector's feature pyramid, or else the last maps before the
+            class scores.
         label: the class to map. By default all together.
         channels: at most this many maps mask the image, taken evenly from the most distinct half
             (equation 1). By default that whole half for Crown-CAM, and all maps for Score-CAM.
         variance: the σ² of Crown-CAM's equation 4.
-        batch_size: how many masked images run together. By default 4 on a CPU and 32 on a GPU,
+        batch_size: how many masked images run together. By default 16 on a CPU and 32 on a GPU,
             and fewer for large images.
         task: a ``Segmentation`` or ``Detection``. By default it follows from the output.
 
@@ -64,10 +66,15 @@ def compute(
         frozen.task = frozen.call(
             lambda: task_of_output(model, full_precision(first.stacked()), first)
         )
-    layers = default_layer(frozen, first) if layers is None else layers
-    labels = [label if label is None else int(label)]
-    found = [compute_maps(frozen, one, layers, names, labels, settings)[1] for one in batch]
-    cams = {method: [maps[method][0] for maps in found] for method in names}
+    layers = default_layers(frozen, first) if layers is None else layers
+    labels = [[label if label is None else int(label)]] * len(batch)
+    found = compute_maps(frozen, batch, layers, names, labels, settings)
+    if None in found:
+        raise SetupError(
+            f"The model's activations for image {found.index(None)} are NaN or infinite. Check the "
+            "image and the weights."
+        )
+    cams = {method: [each.maps[method][0] for each in found if each] for method in names}
     is_regular = len({each.size for each in batch.annotations}) == 1
     return {method: torch.stack(maps) if is_regular else maps for method, maps in cams.items()}
 

@@ -1,4 +1,4 @@
-"""What the methods share for one image: its prediction, its activations and its masked passes."""
+"""What the methods share: a recorded batch, and each image's activations and masked passes."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
+from ..batching import to_host
 from ..errors import SetupError, require_counts
+from ..isolation import isolated
 from ..model import FrozenModel
-from ..relevance.explainer import Explainer, Method
-from ..relevance.layers import parse_layers
-from ..relevance.outputs import sums_to_one
-from ..relevance.recording import records_probabilities
+from ..relevance.layers import Layer, parse_layers
+from ..relevance.outputs import gives_probabilities
+from ..relevance.positions import Grid, grid_of
+from ..relevance.recording import record
+from ..relevance.splitting import split_by_image
 from ..tasks import Batch, Prediction
-from .activations import Activations, Frame, capture, find_pyramid, unit_range
+from ..tasks.base import are_finite
+from .activations import Activations, Frame, unit_range
 from .crown import kl_divergences
-
-# A detector may enlarge its images, and a CPU cannot tell when it is full.
-_MOST_ON_A_CPU = 4
 
 
 @dataclass(frozen=True)
@@ -37,70 +39,104 @@ class CamSettings:
             raise SetupError(f"variance must be more than 0, not {self.variance}.")
 
 
-def default_layer(model: FrozenModel, one: Batch) -> str:
-    """The feature pyramid, or else one deep layer."""
-    if pyramid := find_pyramid(model.modules, lambda: next(model.predict(one))):
-        return pyramid
-    return Explainer(model, None, Method.of("gradient"), after_norms=True).watched(one)[-1]
+class CamBatch:
+    """One record of images of one form. Make and use it inside ``FrozenModel.call``.
 
-
-class CamInput:
-    """For a batch of one image. Make and use it inside ``FrozenModel.call``."""
+    Attributes:
+        outputs: each image's scores in the record.
+        levels: by their node, the layers' maps as images × channels × rows × columns.
+        is_finite: whether an image's scores and maps are.
+    """
 
     def __init__(
         self,
         model: FrozenModel,
-        one: Batch,
+        batch: Batch,
         layers: str | Sequence[str],
         frame: Frame,
         settings: CamSettings,
     ) -> None:
-        self.model, self.one, self.layers, self.settings = model, one, layers, settings
-        answers: list[Prediction] = []
+        self.model, self.batch, self.layers = model, batch, layers
+        self.frame, self.settings = frame, settings
         requests = parse_layers(layers, model.modules)
-        levels = capture(model.modules, requests, lambda: answers.extend(model.predict(one)))
-        self.prediction, self.activations = answers[0], Activations(levels, frame)
-        if not all(tensor.isfinite().all() for tensor in (self.prediction.scores, *levels)):
-            raise SetupError(
-                "The model's activations are NaN or infinite. Check the image and the weights."
-            )
+        with isolated(model.device):
+            recording = record(model, batch, [name for each in requests for name in each.modules])
+            nodes = {
+                n.index: n for each in requests for n in each.outputs(recording.calls) if n.shape
+            }
+            found = {index: Layer.of(node) for index, node in nodes.items()}
+            self._layers = split_by_image(model, batch, recording, found, tf32=False)
+        self.predictions, self.image = recording.output, recording.recorder.image
+        self.outputs = [recording.recorder.node_of(each.scores) for each in self.predictions]
+        grids = {index: grid_of(node, self._layers[index]) for index, node in nodes.items()}
+        self._grids: dict[int, Grid] = {index: grid for index, grid in grids.items() if grid}
+        for request in requests:
+            if not any(node.index in self._grids for node in request.outputs(recording.calls)):
+                raise SetupError(
+                    f"The layer {request.text!r} gives no maps of the image. Name a convolution, a "
+                    "feature pyramid or a block of patch tokens in layers=."
+                )
+        self.levels = {n: self.as_maps(n, nodes[n].tensor[None])[0] for n in self._grids}
+        largest = torch.stack([level.abs().amax((1, 2, 3)) for level in self.levels.values()])
+        finite = zip(are_finite(self.predictions), largest.isfinite().all(0).tolist(), strict=True)
+        self.is_finite = list(map(all, finite))
 
-    def with_image(self, image: Tensor) -> CamInput:
-        one, frame = self.one.with_images(image[None]), self.activations.frame
-        return CamInput(self.model, one, self.layers, frame, self.settings)
-
-    def blank_map(self) -> Tensor:
-        return self.activations.levels[0].new_zeros(self.activations.frame.size)
+    def as_maps(self, node: int, values: Tensor) -> Tensor:
+        """(rows, *node's shape) → rows × images × channels × height × width."""
+        return self._grids[node].maps(self._layers[node].arranged(node, values))
 
     @cached_property
     def has_probabilities(self) -> bool:
-        scores, stated = self.prediction.scores, self.model.task.probabilities
-        if stated is not None or self.prediction.holds_probabilities:
-            return stated is not False
-        return bool(scores.min() >= 0) and (
-            sums_to_one(scores) or records_probabilities(self.model, self.one)
-        )
+        output, task = self.outputs[self.is_finite.index(True)], self.model.task
+        return task.has_boxes or gives_probabilities(output, task.probabilities)
 
     @cached_property
-    def distinct_channels(self) -> frozenset[int]:
+    def blank_map(self) -> Tensor:
+        return self.predictions[0].scores.new_zeros(()).expand(self.frame.size)
+
+
+class CamInput:
+    """One image of a ``CamBatch``, without the record."""
+
+    def __init__(self, source: CamBatch, place: int) -> None:
+        self.model, self.layers, self.settings = source.model, source.layers, source.settings
+        self.one, self.prediction = source.batch[place], source.predictions[place]
+        self.has_probabilities, self.blank_map = source.has_probabilities, source.blank_map
+        levels = [level[place] for level in source.levels.values()]
+        self.activations = Activations(levels, source.frame)
+
+    def with_image(self, image: Tensor) -> CamInput:
+        one, frame = self.one.with_images(image[None]), self.activations.frame
+        return CamInput(CamBatch(self.model, one, self.layers, frame, self.settings), 0)
+
+    @cached_property
+    def varying_channels(self) -> list[int]:
+        return self.activations.varying()
+
+    @cached_property
+    def distinct_channels(self) -> list[int]:
         """The most distinct half of the maps (equation 1), or ``settings.channels`` of them."""
-        numbers, cap = self.activations.varying(), self.settings.channels
+        numbers, cap = self.varying_channels, self.settings.channels
         if not numbers:
-            return frozenset()
-        order = kl_divergences(self.activations, numbers).argsort(descending=True, stable=True)
+            return []
+        [divergences] = to_host([kl_divergences(self.activations, numbers)])
+        order = divergences.argsort(descending=True, stable=True)
         half = sum(map(len, self.activations.levels)) // 2
         distinct = sorted(numbers[place] for place in order[: max(half, cap or 1)].tolist())
         if cap is None:
-            return frozenset(distinct)
+            return distinct
         # Spread over the levels. The very most distinct maps are the coarsest level's borders.
-        return frozenset(distinct[len(distinct) * step // cap] for step in range(cap))
+        return sorted({distinct[len(distinct) * step // cap] for step in range(cap)})
 
-    def masked_passes(self, channels: Sequence[int]) -> Iterator[tuple[Tensor, Prediction]]:
-        """Equation 2: each map, and the model's answer for the image multiplied by it."""
-        [image], at_once = self.one.images, self.model.images_at_once(self.activations.frame.size)
-        if image.device.type == "cpu":
-            at_once = min(at_once, _MOST_ON_A_CPU)
+    def masked_passes(
+        self, channels: Sequence[int]
+    ) -> Iterator[tuple[Sequence[int], Tensor, list[Prediction]]]:
+        """Equation 2, in batches: the maps, and the answers for the image multiplied by each."""
+        [image], frame, done = self.one.images, self.activations.frame, 0
+        at_once = min(map(self.model.images_at_once, (frame.size, frame.inner_size)))
         for maps in self.activations.maps(channels, self.settings.batch_size or at_once):
             masked = (unit_range(maps)[:, None] * image).to(image.dtype)
-            yield from zip(maps, self.model.predict(self.one.with_images(masked)), strict=True)
+            predictions = list(self.model.predict(self.one.with_images(masked)))
+            yield channels[done : done + len(maps)], maps, predictions
+            done += len(maps)
             self.settings.progress(len(maps))

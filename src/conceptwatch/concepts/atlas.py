@@ -3,39 +3,50 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..isolation import isolated
+from ..batching import values_on_host
 from ..relevance.context import heatmap_context
-from ..relevance.explainer import Explainer, Trace
-from ..sampling import ObjectId, Sample, by_image
-from ..tasks import Mask, Match
-from .summary import Concept, ConceptId, ExplainedClass, matches_of
+from ..relevance.explainer import Explainer
+from ..relevance.trace import ConceptId, Trace
+from ..sampling import ObjectId, Sample
+from ..sampling.colours import Colours
+from ..sampling.groups import scenes_of
+from ..tasks.rle import decode_masks
+from .crops import crop, look_alikes, shrunk
+from .objects import Matches, map_objects
+from .summary import Concept, ExplainedClass
 
 REFERENCES = 4
 # An object of this share of its image is large, but has surroundings to see.
 _READABLE_AREA = 0.3
 
+#: A crop, and the name of its image.
+Reference = tuple[Tensor, str]
+
 
 @dataclass(frozen=True)
 class Atlas:
-    """One example of a class, and its whole explanation.
+    """One example of a class, with its image's name and its whole explanation. All are small.
 
     For each concept: its figures, its ``heatmaps`` on the example, its context score ``here``, and
-    crops of its most relevant objects.
+    the receptive fields of its most relevant neurons in different scenes. ``alike`` has, for one
+    that shows the same as an earlier one, that one.
     """
 
-    photo: Any
-    whole: Any
+    name: str
+    photo: Tensor
+    region: Tensor
+    whole: Tensor
     concepts: Mapping[ConceptId, Concept]
-    heatmaps: Mapping[ConceptId, Any]
+    heatmaps: Mapping[ConceptId, Tensor]
     here: Mapping[ConceptId, float]
-    references: Mapping[ConceptId, Sequence[Any]]
+    references: Mapping[ConceptId, Sequence[Reference]]
+    alike: Mapping[ConceptId, ConceptId]
 
 
 def make_atlases(
@@ -43,74 +54,74 @@ def make_atlases(
     sample: Sample,
     classes: Mapping[int, ExplainedClass],
     wanted: Mapping[int, Sequence[ConceptId]],
-    draw: Callable[[Tensor, Mask, Tensor | None], Any],
-    crop: Callable[[Tensor, Tensor], Any],
+    colours: Colours,
 ) -> dict[int, Atlas]:
-    """An atlas of the ``wanted`` concepts, by label.
-
-    ``draw(image, region, heatmap)`` and ``crop(image, heatmap)`` make small pictures at once, so
-    that memory does not depend on the size of the images.
-    """
+    """An atlas of the ``wanted`` concepts, by label."""
+    scenes = scenes_of(sample.info)
     examples = {
         label: min(classes[label].objects, key=lambda o: abs(sample.area(o) - _READABLE_AREA))
         for label in wanted
     }
     references = {
-        (label, concept): classes[label].most_relevant(*concept)[:REFERENCES]
+        (label, concept): classes[label].most_relevant(*concept, scenes)[:REFERENCES]
         for label, concepts in wanted.items()
         for concept in concepts
     }
-    needs = defaultdict(set, {examples[label]: set(own) for label, own in wanted.items()})
+    cropped: dict[ObjectId, list[ConceptId]] = defaultdict(list)
     for (_, concept), objects in references.items():
         for each in objects:
-            needs[each].add(concept)
-    grouped = by_image(needs)
+            cropped[each].append(concept)
 
-    def work(key: bytes) -> tuple[dict, dict, dict]:
-        one, crops, heatmaps, wholes = sample.load([key]), {}, {}, {}
-        image, trace = one.images[0], explainer.trace(one)
-        for each, match in matches_of(trace, grouped[key]).items():
-            is_example = each == examples[each.label]
-            for concept, heat in concept_maps(trace, match, needs[each]).items():
-                if each in references[each.label, concept]:
-                    crops[each, concept] = crop(image, heat)
-                if is_example:
-                    here = float(heatmap_context(heat[None], match))
-                    heatmaps[each, concept] = draw(image, match.region, heat), here
-            if is_example:
-                with isolated(sample.device):
-                    whole = trace.attribution.heatmaps(match, {})[0]
-                wholes[each] = draw(image, match.region, None), draw(image, match.region, whole)
-        return crops, heatmaps, wholes
+    def draw_examples(trace: Trace, matches: Matches) -> dict[Any, Tensor]:
+        concepts = [[None, *wanted[each.label]] for each in matches]
+        found: dict[Any, Tensor] = {}
+        for (each, match), maps in zip(
+            matches.items(), trace.heatmaps([*matches.values()], concepts), strict=True
+        ):
+            masks = decode_masks([match.region, match.background, match.valid], sample.device)
+            found[each, "photo"] = shrunk(colours(trace.images[match.image]))
+            found[each, "region"] = shrunk(masks[0])
+            for concept, heatmap in maps.items():
+                found[each, concept] = shrunk(heatmap)
+                found[each, concept, "here"] = heatmap_context(heatmap, masks[1], masks[2])
+        return values_on_host(found)
 
-    results = sample.ranks.map(work, list(grouped), "Drawing")
-    crops, heatmaps, wholes = ({k: v for r in results for k, v in r[n].items()} for n in range(3))
+    def draw_crops(trace: Trace, matches: Matches) -> dict[Any, Tensor]:
+        fields = trace.heatmaps([*matches.values()], [cropped[o] for o in matches], of_peaks=True)
+        found: dict[Any, Tensor] = {}
+        for (each, match), own in zip(matches.items(), fields, strict=True):
+            shades = colours(trace.images[match.image])
+            found |= {
+                (each, concept, "crop"): crop(shades, field) for concept, field in own.items()
+            }
+        return values_on_host(found)
+
+    parts = map_objects(explainer, sample, examples.values(), draw_examples, "Drawing")
+    parts += map_objects(
+        explainer, sample, cropped, draw_crops, "Cropping", lambda o: len(cropped[o])
+    )
+    drawn = {key: picture for part in parts for key, picture in part.items()}
 
     def atlas(label: int, example: ObjectId) -> Atlas:
-        concepts = wanted[label]
+        heatmaps = {concept: drawn[example, concept] for concept in wanted[label]}
+        crops = {
+            concept: [
+                (drawn[each, concept, "crop"], sample.info[each.image].name)
+                for each in references[label, concept]
+                if (each, concept, "crop") in drawn
+            ]
+            for concept in heatmaps
+        }
         return Atlas(
-            photo=wholes[example][0],
-            whole=wholes[example][1],
-            concepts={c: classes[label].concept(*c) for c in concepts},
-            heatmaps={c: heatmaps[example, c][0] for c in concepts},
-            here={c: heatmaps[example, c][1] for c in concepts},
-            references={
-                c: [crops[o, c] for o in references[label, c] if (o, c) in crops] for c in concepts
-            },
+            name=sample.info[example.image].name,
+            photo=drawn[example, "photo"],
+            region=drawn[example, "region"],
+            whole=drawn[example, None],
+            concepts={concept: classes[label].concept(*concept) for concept in heatmaps},
+            heatmaps=heatmaps,
+            here={concept: float(drawn[example, concept, "here"]) for concept in heatmaps},
+            references=crops,
+            alike=look_alikes(heatmaps),
         )
 
-    return {label: atlas(label, each) for label, each in examples.items() if each in wholes}
-
-
-def concept_maps(
-    trace: Trace, match: Match, concepts: Collection[ConceptId]
-) -> dict[ConceptId, Tensor]:
-    found: dict[ConceptId, Tensor] = {}
-    with isolated(trace.like.device):
-        known = trace.attribution.relevance([match])
-        for layer in sorted({layer for layer, _ in concepts}):
-            own = sorted(concept for concept in concepts if concept[0] == layer)
-            channels = torch.tensor([channel for _, channel in own], device=trace.like.device)
-            maps = trace.attribution.concept_heatmaps(match, layer, channels, known)
-            found |= zip(own, maps, strict=True)
-    return found
+    return {k: atlas(k, each) for k, each in examples.items() if (each, "photo") in drawn}

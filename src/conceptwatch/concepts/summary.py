@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..batching import joined, values_on_host
 from ..functional.context import relevance_share
 from ..metrics import ContextScore
-from ..relevance.explainer import Explainer, Trace
+from ..relevance.explainer import Explainer
 from ..relevance.explanation import Explanation
-from ..sampling import ObjectId, Sample, by_image
-from ..tasks import Match
+from ..relevance.trace import Trace
+from ..sampling import ObjectId, Sample
+from ..sampling.sample import group_by
+from .objects import Matches, map_objects
 
-#: A layer and a channel.
-ConceptId = tuple[str, int]
+#: One object's explanation, and its relevance under the rule for ranking.
+_Scores = tuple[Explanation, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ class ClassConcepts:
 class ExplainedClass:
     """The sampled objects of one class that the model found, and their scores."""
 
-    def __init__(self, objects: Sequence[ObjectId], explanation: Explanation) -> None:
+    def __init__(
+        self, objects: Sequence[ObjectId], explanation: Explanation, ranking: Mapping[str, Tensor]
+    ) -> None:
         self.objects = objects
         # Shares, so that a large object counts no more than a small one.
-        self._shares = {k: relevance_share(rows) for k, rows in explanation.relevance.items()}
+        self._shares = {k: relevance_share(rows) for k, rows in ranking.items()}
         self._mean_shares = {layer: rows.nanmean(0) for layer, rows in self._shares.items()}
         self._layer_context = {k: _context(explanation, k, None) for k in self._shares}
         self._context = {k: _context(explanation, k, v.shape[1]) for k, v in self._shares.items()}
@@ -74,11 +78,13 @@ class ExplainedClass:
             layers.append(LayerConcepts(layer, float(self._layer_context[layer]), concepts))
         return ClassConcepts(self.objects[0].label, name, len(self.objects), tuple(layers))
 
-    def most_relevant(self, layer: str, index: int) -> list[ObjectId]:
-        """The objects in the order of the concept's share of their relevance, one an image."""
+    def most_relevant(
+        self, layer: str, index: int, scenes: Mapping[bytes, Hashable]
+    ) -> list[ObjectId]:
+        """The objects in the order of the concept's share of their relevance, one a scene."""
         shares = dict(zip(self.objects, self._shares[layer][:, index].tolist(), strict=True))
         ranked = sorted((o for o in shares if shares[o] > 0), key=lambda o: -shares[o])
-        return [own[0] for own in by_image(ranked).values()]
+        return [own[0] for own in group_by(ranked, lambda each: scenes[each.image]).values()]
 
 
 def _context(explanation: Explanation, layer: str, num_concepts: int | None) -> Tensor:
@@ -89,33 +95,25 @@ def _context(explanation: Explanation, layer: str, num_concepts: int | None) -> 
     return scores.view(-1)  # torchmetrics drops an axis of length one.
 
 
-def matches_of(trace: Trace, objects: Sequence[ObjectId]) -> dict[ObjectId, Match]:
-    """Those of an image's ``objects`` that the model found."""
-    by_slot = {match.slot: match for match in trace.matches}
-    return {each: by_slot[each.slot] for each in objects if each.slot in by_slot}
-
-
 def explain_classes(
     explainer: Explainer, sample: Sample, per_class: int
 ) -> tuple[dict[int, ExplainedClass], int]:
     """The classes by label, and on how many images the model's scores were not finite."""
-    wanted = by_image(sample.first_objects(per_class))
 
-    def work(image: bytes) -> dict[ObjectId, Explanation] | None:
-        trace = explainer.trace(sample.load([image]))
-        if not trace.prediction.is_finite:
-            return None
-        matches = matches_of(trace, wanted[image])
-        whole = Explanation.of(0, trace, list(matches.values()))
-        return dict(zip(matches, whole.scores_by_object(), strict=True))
+    def work(trace: Trace, matches: Matches) -> tuple[dict[ObjectId, _Scores], int]:
+        own = list(matches.values())
+        scores = Explanation.of(trace, own).scores_by_object()
+        rankings = [each.relevance for each in scores]
+        if trace.ranker is not None:
+            tables = values_on_host(trace.ranking(own))
+            rankings = [{k: v[n, None].clone() for k, v in tables.items()} for n in range(len(own))]
+        pairs = zip(scores, rankings, strict=True)
+        return dict(zip(matches, pairs, strict=True)), trace.is_finite.count(False)
 
-    results = sample.ranks.map(work, sorted(wanted), "Explaining")
-    by_class: dict[int, dict[ObjectId, Explanation]] = defaultdict(dict)
-    for found in filter(None, results):
-        for each, explanation in found.items():
-            by_class[each.label][each] = explanation
-    classes = {
-        label: ExplainedClass(sorted(own), Explanation.join([own[each] for each in sorted(own)]))
-        for label, own in sorted(by_class.items())
-    }
-    return classes, sum(found is None for found in results)
+    results = map_objects(explainer, sample, sample.first_objects(per_class), work, "Explaining")
+    found = {each: scores for own, _ in results for each, scores in own.items()}
+    classes = {}
+    for label, own in sorted(group_by(sorted(found), lambda each: each.label).items()):
+        explanations, rankings = zip(*map(found.__getitem__, own), strict=True)
+        classes[label] = ExplainedClass(own, Explanation.join(explanations), joined(rankings))
+    return classes, sum(not_finite for _, not_finite in results)

@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..batching import joined
 from ..errors import SetupError
 from ..model import read_inputs
-from ..relevance.explainer import Explainer, traces
+from ..relevance.explainer import Explainer, map_finite
 from ..relevance.explanation import Object
 from ..relevance.flipping import Flipper
 from ..relevance.recipe import Rule
+from ..relevance.trace import Trace
 from ..tasks import Task
 from .rankings import Ranking, attributions, method_for
-from .sampling import DEFAULT_STEPS, sampled_curves
+from .sampling import DEFAULT_STEPS, Curve, sampled_curves
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +40,34 @@ class FlipCurves:
     insertion: dict[str, Tensor] = field(repr=False)
 
 
-def both_curves(
-    flipper: Flipper, layer: str, attribution: Tensor, is_random: bool, steps: int | None
-) -> Tensor:
-    """2 × (channels + 1): flipping, then insertion."""
-    sample = partial(sampled_curves, partial(flipper.logits, layer))
-    if not is_random:
-        return sample([(attribution, False), (attribution, True)], float(flipper.logit), steps)
-    # Read backwards, a flipping curve inserts the concepts in the opposite order, as random a one.
-    [curve] = sample([(attribution, False)], float(flipper.logit), steps)
-    return torch.stack([curve, curve.flip(0)])
+def measure_curves(
+    flipper: Flipper,
+    ranked: Mapping[str, Tensor] | None,
+    random: Mapping[str, Tensor] | None,
+    steps: int | None,
+) -> dict[str, Tensor]:
+    """For each layer, objects × rankings × 2 (flipping, insertion) × (channels + 1).
+
+    ``ranked`` and ``random`` are attributions of the flipper's objects. One may be absent.
+    """
+    wholes, found = flipper.logits.tolist(), {}
+    modes = [(ranked, False), (ranked, True), (random, False)]
+    for layer, table in (ranked or random or {}).items():
+        curves = [
+            Curve(owner, attribution[layer][owner], inserts)
+            for owner in range(len(wholes))
+            for attribution, inserts in modes
+            if attribution is not None
+        ]
+        values = torch.zeros(0, table.shape[1] + 1)
+        if curves:
+            values = sampled_curves(partial(flipper.flipped, layer), curves, wholes, steps)
+        values = values.view(len(wholes), 2 * bool(ranked) + bool(random), values.shape[1])
+        if random is not None:
+            # Read backwards, a flipping curve inserts the concepts in an order that is as random.
+            values = torch.cat([values, values[:, -1:].flip(2)], 1)
+        found[layer] = torch.unflatten(values, 1, (values.shape[1] // 2, 2))
+    return found
 
 
 def check_steps(steps: int | None) -> None:
@@ -86,29 +106,20 @@ def flip_curves(
     """
     check_steps(steps)
     frozen, batch = read_inputs(model, images, targets, task)
-    chance = torch.Generator().manual_seed(seed)
     explainer = Explainer(frozen, layers, method_for(ranking), after_norms=True, replays=True)
-    objects, ranked, curves = [], [], []
-    for position, trace in traces(explainer, batch):
-        for match in trace.matches:
-            flipper, own = (
-                Flipper(frozen, trace, match),
-                attributions(ranking, trace, match, chance),
-            )
-            objects.append(Object.of(position, match))
-            ranked.append(own)
-            curves.append(
-                {k: both_curves(flipper, k, v, ranking == "random", steps) for k, v in own.items()}
-            )
-    sizes = {name: layer.channels for name, layer in trace.attribution.layers.items()}
 
-    def stacked(rows: Sequence[Mapping[str, Tensor]], name: str, *shape: int) -> Tensor:
-        return torch.cat([torch.zeros(0, *shape), *(row[name][None].cpu() for row in rows)])
+    def work(trace: Trace) -> tuple[list[Object], dict[str, Tensor], dict[str, Tensor]]:
+        seeds = [trace.seed_for(match, seed) for match in trace.matches]
+        own = attributions(ranking, trace, trace.matches, seeds)
+        ranked, random = (None, own) if ranking == "random" else (own, None)
+        curves = measure_curves(Flipper(frozen, trace, trace.matches), ranked, random, steps)
+        return [Object.of(trace, match) for match in trace.matches], own, curves
 
-    pairs = {name: stacked(curves, name, 2, size + 1) for name, size in sizes.items()}
+    objects, ranked, curves = zip(*map_finite(explainer, work, batch), strict=True)
+    pairs = joined(curves)
     return FlipCurves(
-        objects,
-        {name: stacked(ranked, name, size) for name, size in sizes.items()},
-        {name: pair[:, 0] for name, pair in pairs.items()},
-        {name: pair[:, 1] for name, pair in pairs.items()},
+        [each for own in objects for each in own],
+        joined(ranked),
+        {name: pair[:, 0, 0] for name, pair in pairs.items()},
+        {name: pair[:, 0, 1] for name, pair in pairs.items()},
     )

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
+from ..batching import to_host
 from ..errors import SetupError
 from ..isolation import isolated
-from ..relevance.explainer import Method, Trace
+from ..relevance.explainer import Method
+from ..relevance.layers import Layer
 from ..relevance.recipe import Rule, RuleName
+from ..relevance.trace import Trace
 from ..tasks import Match
 from ..tracing.tape import ancestry
 
@@ -28,25 +32,32 @@ def method_for(ranking: Ranking | Rule) -> Method:
 
 
 def attributions(
-    ranking: Ranking | Rule, trace: Trace, match: Match, chance: torch.Generator
+    ranking: Ranking | Rule, trace: Trace, matches: Sequence[Match], seeds: Sequence[int]
 ) -> dict[str, Tensor]:
-    """One value a channel for each layer. ``trace`` was made under ``method_for(ranking)``."""
+    """objects × channels on the host, for each layer. ``seeds`` has one for each object.
+
+    ``trace`` was made under ``method_for(ranking)``.
+    """
     layers = trace.attribution.layers
     if ranking == "random":
-        return {
-            name: torch.rand(layer.channels, generator=chance).to(trace.like)
-            for name, layer in layers.items()
-        }
-    if ranking not in ("max_activation", "mean_activation"):
-        return trace.relevance(match)
-    nodes = {node.index: node for node in ancestry(trace.output)}
-    found = {}
-    for name, layer in layers.items():
+        found = {name: torch.empty(len(matches), each.channels) for name, each in layers.items()}
+        for place, seed in enumerate(seeds):
+            chance = torch.Generator().manual_seed(seed % 2**63)
+            for table in found.values():
+                table[place].uniform_(generator=chance)
+        return found
+    if ranking in ("max_activation", "mean_activation"):
         with isolated(trace.like.device):
-            maps = [
-                nodes[n].tensor.movedim(axis, -1).reshape(-1, layer.channels)
-                for n, axis in layer.axes.items()
-            ]
-        positive = torch.cat(maps).clamp(min=0)
-        found[name] = positive.amax(0) if ranking == "max_activation" else positive.mean(0)
-    return found
+            tables = to_host([_activations(ranking, trace, layer) for layer in layers.values()])
+        tables = [table[[match.image for match in matches]] for table in tables]
+    else:
+        tables = to_host(list(trace.relevance(matches).values()))
+    return dict(zip(layers, tables, strict=True))
+
+
+def _activations(ranking: Ranking | Rule, trace: Trace, layer: Layer) -> Tensor:
+    """images × channels."""
+    nodes = {node.index: node for node in ancestry(*trace.outputs)}
+    maps = [layer.arranged(n, nodes[n].tensor[None])[0].flatten(2) for n in layer.axes]
+    positive = torch.cat(maps, 2).clamp_(min=0)
+    return positive.amax(2) if ranking == "max_activation" else positive.mean(2)

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from ..concepts.summary import matches_of
+from ..concepts.objects import Matches, map_objects
 from ..functional.faithfulness import Mode
 from ..functional.reliance import student_quantile
 from ..metrics import ConceptComplexity, ConceptFaithfulness
 from ..relevance.explainer import Explainer
 from ..relevance.flipping import Flipper
 from ..relevance.recipe import Rule
+from ..relevance.trace import Trace
 from ..sampling import ObjectId, Sample, by_image
-from .curves import both_curves
+from .curves import measure_curves
 from .rankings import Ranking, attributions
 
 MODES: tuple[Mode, Mode] = ("flipping", "insertion")
@@ -57,31 +58,48 @@ def measure_faithfulness(
 ) -> list[LayerFaithfulness]:
     """Curves for ``objects`` objects, and the complexity from ``objects_per_class`` of each."""
     flipped = set(_across_classes(sample, objects))
-    wanted = by_image(sorted({*flipped, *sample.first_objects(objects_per_class)}))
+    wanted, images = {*flipped, *sample.first_objects(objects_per_class)}, by_image(flipped)
 
-    def work(image: bytes) -> tuple[_ByObject, _ByObject]:
-        trace = explainer.trace(sample.load([image]))
-        ranked: _ByObject = {}
-        curves: _ByObject = {}
-        for each, match in matches_of(trace, wanted[image]).items():
-            chance = torch.Generator().manual_seed(int.from_bytes(image[:6], "big") + each.slot)
-            ranked[each] = attributions(ranking, trace, match, chance)
-            if each in flipped:
-                flipper, curves[each] = Flipper(explainer.model, trace, match), {}
-                for name, random in attributions("random", trace, match, chance).items():
-                    own = both_curves(flipper, name, ranked[each][name], False, steps)
-                    baseline = both_curves(flipper, name, random, True, steps)
-                    curves[each][name] = torch.stack([own, baseline])
-        return {each: {k: v.cpu() for k, v in own.items()} for each, own in ranked.items()}, curves
+    def work(trace: Trace, matches: Matches) -> tuple[_ByObject, _ByObject]:
+        def ranked_by(
+            ranking: Ranking | Rule, own: Sequence[ObjectId], draw: int = 0
+        ) -> dict[str, Tensor]:
+            seeds = [int.from_bytes(each.image[:6], "big") + 2 * each.slot + draw for each in own]
+            return attributions(ranking, trace, [matches[each] for each in own], seeds)
 
-    results = sample.ranks.map(work, sorted(wanted), "Flipping concepts")
-    ranked = {each: own for found, _ in results for each, own in found.items()}
-    curves = [own for _, found in results for own in found.values()]
-    labels = torch.tensor([each.label for each in ranked]).unique(return_inverse=True)[1]
+        ranked, own = ranked_by(ranking, [*matches]), [each for each in matches if each in flipped]
+        is_flipped = torch.tensor([each in flipped for each in matches], dtype=torch.bool)
+        curves = measure_curves(
+            Flipper(explainer.model, trace, [matches[each] for each in own]),
+            {name: table[is_flipped] for name, table in ranked.items()},
+            ranked_by("random", own, 1),
+            steps,
+        )
+        return _by_object([*matches], ranked), _by_object(own, curves)
+
+    # A replay runs all images of its record, so those with nothing to flip get their own.
+    ranked, curves = _ByObject(), _ByObject()
+    for has_flips, description in ((True, "Flipping concepts"), (False, "Ranking concepts")):
+        chosen = [each for each in wanted if (each.image in images) == has_flips]
+        for tables, own in map_objects(
+            explainer, sample, chosen, work, description, flipped.__contains__
+        ):
+            ranked, curves = ranked | tables, curves | own
+    order = sorted(ranked)
+    labels = torch.tensor([each.label for each in order]).unique(return_inverse=True)[1]
     return [
-        _summarise(name, [own[name] for own in ranked.values()], labels, [c[name] for c in curves])
+        _summarise(
+            name,
+            [ranked[o][name] for o in order],
+            labels,
+            [curves[o][name] for o in sorted(curves)],
+        )
         for name in next(iter(ranked.values()), ())
     ]
+
+
+def _by_object(objects: Sequence[ObjectId], tables: Mapping[str, Tensor]) -> _ByObject:
+    return {each: {k: v[n].clone() for k, v in tables.items()} for n, each in enumerate(objects)}
 
 
 def _across_classes(sample: Sample, count: int) -> list[ObjectId]:

@@ -18,9 +18,10 @@ from ..errors import SetupError
 from ..isolation import full_precision
 from ..module_state import evaluating
 from ..tasks import Batch, Match, Task
-from .attribution import Attribution, Conditions, start_relevance
+from .attribution import Attribution, Conditions
 from .graph import Graph
 from .layers import Layer
+from .rows import Rows
 
 
 def copy_for_zennit(model: nn.Module, composite: Composite) -> nn.Module:
@@ -75,8 +76,8 @@ class CompositeAttribution(Attribution):
         task: Task,
         one: Batch,
     ) -> None:
-        super().__init__(graph, layers, scores)
-        self._composite, self._scores = composite, scores
+        super().__init__(graph, layers, [scores])
+        self._composite, self._blank = composite, torch.zeros_like(scores)
         self._image = full_precision(one.stacked())
         self._wrapped = _Scores(model, task, one.with_images(self._image), scores)
         self._crp = CondAttribution(self._wrapped, scores.device, no_param_grad=False)
@@ -88,7 +89,7 @@ class CompositeAttribution(Attribution):
                     f"tensor with its channels on axis 1. {name!r} is not; use rule= for it."
                 )
 
-    def relevance(self, matches: Sequence[Match]) -> dict[int, Tensor]:
+    def relevance(self, rows: Rows) -> dict[int, Tensor]:
         with self._running():
             results = [
                 self._crp(
@@ -96,10 +97,10 @@ class CompositeAttribution(Attribution):
                     [{}],
                     self._composite,
                     record_layer=list(self.layers),
-                    init_rel=start_relevance([match], self._scores)[None],
+                    init_rel=self._first_relevance(match),
                     exclude_parallel=False,
                 )
-                for match in matches
+                for match in rows.matches
             ]
         return {
             node: torch.stack([result.relevances[name] for result in results])
@@ -108,11 +109,14 @@ class CompositeAttribution(Attribution):
         }
 
     def heatmaps(
-        self, match: Match, conditions: Conditions, known: Mapping[int, Tensor] | None = None
+        self,
+        matches: Sequence[Match],
+        conditions: Conditions,
+        known: Mapping[int, Tensor] | None = None,
     ) -> Tensor:
         order = self.from_output_to_input(conditions)
         batch = [
-            {"y": [0]} | {name: conditions[name][row].nonzero()[:, 0].tolist() for name in order}
+            {"y": [0]} | {name: conditions[name][row, 0].nonzero()[:, 0].tolist() for name in order}
             for row in range(len(conditions[order[0]]) if order else 1)
         ]
         with self._running():
@@ -120,11 +124,16 @@ class CompositeAttribution(Attribution):
                 self._image.clone().requires_grad_(),
                 batch,
                 self._composite,
-                init_rel=start_relevance([match], self._scores)[None],
+                init_rel=self._first_relevance(matches[0]),
                 batch_size=1,
                 verbose=False,
             )
-            return torch.cat([result.heatmap.detach() for result in results])
+            return torch.cat([result.heatmap.detach() for result in results])[:, None]
+
+    def _first_relevance(self, match: Match) -> Tensor:
+        start = self._blank.clone()
+        start[match.index] = match.start
+        return start[None, None]
 
     @contextmanager
     def _running(self) -> Iterator[None]:

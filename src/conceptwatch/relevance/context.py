@@ -1,4 +1,4 @@
-"""The three estimators of equation 8, for the objects of one image."""
+"""The three estimators of equation 8, for the objects of a recorded batch."""
 
 from __future__ import annotations
 
@@ -9,27 +9,20 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from ..errors import SetupError
-from ..functional.context import background_share, object_context
-from ..tasks import Mask, Match
+from ..functional.context import background_share
+from ..tasks import Mask
 from ..tasks.rle import decode_masks
 from ..tracing.tape import WEIGHTED, Node
 from .attribution import Attribution
 from .graph import Graph
-from .layers import Layer
+from .positions import grid_of
 from .recipe import Recipe, Rule
+from .rows import Rows
 
 _HEATMAPS_AT_ONCE = 32
-#: (matches, ``Attribution.relevance(matches)``) → objects × channels for each layer.
-Estimator = Callable[[Sequence[Match], Mapping[int, Tensor]], dict[str, Tensor]]
 
-
-def channel_sums(layer: Layer, maps: Mapping[int, Tensor], blank: Tensor) -> Tensor:
-    """objects × channels, summed over the layer's nodes. ``blank`` has one entry an object."""
-    total = blank.new_zeros(len(blank), layer.channels)
-    for node in layer.axes:
-        if node in maps:
-            total += layer.per_channel(node, maps[node])
-    return total
+#: (rows, their ``Attribution.relevance``) → rows × images × channels for each layer.
+Estimator = Callable[[Rows, Mapping[int, Tensor]], dict[str, Tensor]]
 
 
 class OnePass:
@@ -39,23 +32,19 @@ class OnePass:
     ``s`` is the mask pushed up through the transposed rules.
     """
 
-    def __init__(self, attribution: Attribution, like: Tensor) -> None:
-        self._graph, self._layers, self._like = attribution.graph, attribution.layers, like
+    def __init__(self, attribution: Attribution, valid: Sequence[Mask]) -> None:
+        self._graph, self._layers, self._valid = attribution.graph, attribution.layers, valid
         self._valid_shares: dict[int, Tensor] = {}
 
-    def __call__(
-        self, matches: Sequence[Match], relevance: Mapping[int, Tensor]
-    ) -> dict[str, Tensor]:
-        count = len(matches)
-        masks = [match.background for match in matches]
-        if not relevance.keys() <= self._valid_shares.keys():
-            masks.append(matches[0].valid)
-        batch = _as_images(masks, self._graph, self._like)
+    def __call__(self, rows: Rows, relevance: Mapping[int, Tensor]) -> dict[str, Tensor]:
+        count, is_first = len(rows), not relevance.keys() <= self._valid_shares.keys()
+        masks = _masks(rows, self._valid, self._graph.like, is_first)
         masses = {
-            name: batch.new_zeros(2, count, layer.channels) for name, layer in self._layers.items()
+            name: masks.new_zeros(2, count, len(self._valid), layer.channels)
+            for name, layer in self._layers.items()
         }
-        for node, shares in self._graph.jvp(batch, relevance.keys()):
-            if len(shares) > count:
+        for node, shares in self._graph.jvp(_as_images(masks, self._graph), relevance.keys()):
+            if is_first:
                 self._valid_shares[node] = shares[count:].clone()
             for name, layer in self._layers.items():
                 if node in layer.axes:
@@ -66,80 +55,91 @@ class OnePass:
 
 def per_concept(
     attribution: Attribution,
-    like: Tensor,
+    valid: Sequence[Mask],
     most: int | None,
-    matches: Sequence[Match],
+    rows: Rows,
     relevance: Mapping[int, Tensor],
 ) -> dict[str, Tensor]:
     """The heatmap estimator for signed rules: a pass for each of the ``most`` relevant concepts."""
-    scores = {}
-    for name, layer in attribution.layers.items():
-        sums = channel_sums(layer, relevance, like.new_zeros(len(matches)))
-        ranked = sums.argsort(dim=1, descending=True, stable=True)[:, :most]
+    scores, masks = {}, _masks(rows, valid, attribution.graph.like)
+    for name in attribution.layers:
+        sums = attribution.channel_sums(name, relevance, len(rows))
+        ranked = sums.argsort(dim=2, descending=True, stable=True)[..., :most]
         scores[name] = torch.full_like(sums, torch.nan)
-        for row, match in enumerate(matches):
+        for row in range(len(rows) if most != 0 else 0):
             own = {node: batch[row : row + 1] for node, batch in relevance.items()}
-            for start in range(0, ranked.shape[1], _HEATMAPS_AT_ONCE):
-                concepts = ranked[row, start : start + _HEATMAPS_AT_ONCE]
-                maps = attribution.concept_heatmaps(match, name, concepts, own)
-                scores[name][row, concepts] = heatmap_context(maps, match)
+            matches = [rows.matches[place] for place in rows.places(slice(row, row + 1))]
+            for concepts in ranked[row].split(_HEATMAPS_AT_ONCE, 1):
+                maps = attribution.heatmaps(matches, attribution.passing(name, concepts.T), own)
+                context = heatmap_context(maps, masks[row], masks[-1])
+                scores[name][row].scatter_(1, concepts, context.T)
     return scores
 
 
-def heatmap_context(heatmaps: Tensor, match: Match) -> Tensor:
-    """The context score of each of an object's heatmaps (count × height × width)."""
-    background, valid = decode_masks([match.background, match.valid], heatmaps.device)
-    return object_context(heatmaps[None], background[None], ~valid[None])[0]
+def heatmap_context(heatmaps: Tensor, background: Tensor, valid: Tensor) -> Tensor:
+    """Equation 8 over the last two axes."""
+    positive = heatmaps.clamp(min=0)
+    return background_share(*((positive * mask).sum((-2, -1)) for mask in (background, valid)))
 
 
 class Latent:
     """The estimators that shrink the masks to a layer's own relevance or activation maps."""
 
-    def __init__(self, attribution: Attribution, path: list[Node], use_activations: bool) -> None:
-        graph, self._layers = attribution.graph, attribution.layers
-        self._like = path[-1].like
+    def __init__(
+        self, attribution: Attribution, valid: Sequence[Mask], path: list[Node], activations: bool
+    ) -> None:
+        graph, self._layers, self._valid = attribution.graph, attribution.layers, valid
         first_layer = next(node for node in path if node.operation in WEIGHTED)
-        self._preparation = Graph(first_layer.inputs[0], path[0], Recipe(Rule()))
+        self._preparation = Graph(first_layer.inputs[:1], path[0], Recipe(Rule()))
         # A convolution's activation is taken after the batch norm that was folded into it.
         nodes = {node.index: node for node in path}
         self._activations = None
-        if use_activations:
+        if activations:
             self._activations = {
                 node: nodes[graph.folded_into.get(node, node)].tensor[None]
                 for layer in self._layers.values()
                 for node in layer.axes
             }
+        self._grids = {}
         for name, layer in self._layers.items():
-            shapes = [graph.shapes[node] for node in layer.axes]
-            if any(len(shape) != 4 or shape[0] != 1 for shape in shapes):
-                raise SetupError(
-                    f"The layer {name!r} has the output {shapes[0]}, which is no map of the image. "
-                    "Use estimator='heatmap' for it."
-                )
+            for node in layer.axes:
+                if (grid := grid_of(nodes[node], layer)) is None:
+                    raise SetupError(
+                        f"The layer {name!r} has the output {graph.shapes[node]}, which is no map "
+                        "of the image. Use estimator='heatmap' for it."
+                    )
+                self._grids[node] = grid
 
-    def __call__(
-        self, matches: Sequence[Match], relevance: Mapping[int, Tensor]
-    ) -> dict[str, Tensor]:
+    def __call__(self, rows: Rows, relevance: Mapping[int, Tensor]) -> dict[str, Tensor]:
         maps = relevance if self._activations is None else self._activations
-        masks = self._as_the_network_sees([m.background for m in matches] + [matches[0].valid])
-        scores = {}
+        masks, scores = self._as_the_network_sees(rows), {}
         for name, layer in self._layers.items():
-            background = total = masks.new_zeros(len(matches), layer.channels)
-            for node, axis in layer.axes.items():
-                if node in maps:
-                    positive = maps[node].movedim(axis + 1, 2)[:, 0].clamp(min=0)
-                    small = adaptive_avg_pool2d(masks, (positive.shape[2], positive.shape[3]))
-                    background = background + (positive * small[:-1]).sum((2, 3))
-                    total = total + (positive * small[-1:]).sum((2, 3))
+            background = total = masks.new_zeros(len(rows), len(self._valid), layer.channels)
+            for node in layer.axes.keys() & maps.keys():
+                positive = self._grids[node].maps(layer.arranged(node, maps[node])).clamp(min=0)
+                positive = torch.unflatten(positive, 2, (-1, layer.channels)).sum(2)
+                small = adaptive_avg_pool2d(masks, (positive.shape[3], positive.shape[4]))
+                background = background + (positive * small[:-1, :, None]).sum((3, 4))
+                total = total + (positive * small[-1:, :, None]).sum((3, 4))
             scores[name] = background_share(background, total)
         return scores
 
-    def _as_the_network_sees(self, masks: list[Mask]) -> Tensor:
-        """batch × 1 × height × width, after any resizing and padding inside the model."""
+    def _as_the_network_sees(self, rows: Rows) -> Tensor:
+        """``_masks`` after any resizing and padding inside the model."""
         graph = self._preparation
-        [(_, moved)] = graph.jvp(_as_images(masks, graph, self._like), [graph.scores])
-        return moved.flatten(1, -3).mean(1, keepdim=True)
+        masks = _masks(rows, self._valid, graph.like)
+        [(_, moved)] = graph.jvp(_as_images(masks, graph), graph.outputs)
+        return moved.reshape(*masks.shape[:2], -1, *moved.shape[-2:]).mean(2)
 
 
-def _as_images(masks: list[Mask], graph: Graph, like: Tensor) -> Tensor:
-    return decode_masks(masks, like.device).to(like)[:, None].expand(-1, *graph.shapes[graph.image])
+def _masks(rows: Rows, valid: Sequence[Mask], like: Tensor, with_valid: bool = True) -> Tensor:
+    """rows × images × height × width: each object's background, and last the valid pixels."""
+    table = [list(valid) for _ in range(len(rows) + with_valid)]
+    for row, match in zip(rows.numbers, rows.matches, strict=True):
+        table[row][match.image] = match.background
+    planes = decode_masks([mask for row in table for mask in row], like.device)
+    return torch.unflatten(planes.to(like), 0, (-1, len(valid)))
+
+
+def _as_images(masks: Tensor, graph: Graph) -> Tensor:
+    return masks[:, :, None].expand(-1, *graph.shapes[graph.image])

@@ -1,39 +1,47 @@
-"""Explains images one at a time: record, find the objects, propagate, score."""
+"""Records batches of images, and finds their objects and layers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import SetupError
 from ..isolation import isolated
 from ..model import FrozenModel
-from ..tasks import Annotation, Batch, Match, Prediction
-from ..tracing.tape import Node, ancestry
+from ..tasks import Annotation, Batch, Prediction
+from ..tasks.base import are_finite
+from ..tracing.tape import Node, ancestry, varies
 from .attribution import Attribution
-from .context import Estimator, Latent, OnePass, channel_sums, per_concept
+from .context import Estimator, Latent, OnePass, per_concept
 from .graph import Graph
-from .layers import Request, default_layers, find_layers, norms_after, parse_layers
+from .layers import Layer, Request, default_layers, find_layers, norms_after, parse_layers
 from .outputs import gives_probabilities
 from .recipe import Recipe, Rule, RuleName
-from .recording import record
+from .recording import Recording, record
+from .splitting import RecordSizes, split_by_image
+from .trace import Trace
 
+Result = TypeVar("Result")
 EstimatorName = Literal["heatmap", "relevance", "activation"]
 
 
 @dataclass(frozen=True)
 class Method:
-    """How to explain. The fields are the arguments of ``explain`` with the same names."""
+    """How to explain. The fields are the arguments of ``explain`` with the same names.
+
+    ``ranking`` is a second rule, by which a monitor orders the concepts.
+    """
 
     rule: Rule
     composite: Any
     estimator: EstimatorName
     signed_concepts: int | None
+    ranking: Rule | None = None
 
     @classmethod
     def of(
@@ -57,48 +65,6 @@ class Method:
         return cls(rule, composite, estimator, signed_concepts)
 
 
-@dataclass(frozen=True)
-class Trace:
-    """One recorded image, from which its objects can be explained."""
-
-    annotation: Annotation
-    matches: list[Match]
-    prediction: Prediction
-    output: Node
-    attribution: Attribution
-    estimator: Estimator
-
-    @property
-    def like(self) -> Tensor:
-        return self.output.like
-
-    def relevance(self, match: Match) -> dict[str, Tensor]:
-        """One object's concept relevance: one value a channel for each layer."""
-        with isolated(self.like.device):
-            maps, blank = self.attribution.relevance([match]), self.like.new_zeros(1)
-            layers = self.attribution.layers
-            return {name: channel_sums(layer, maps, blank)[0] for name, layer in layers.items()}
-
-    def scores(self, matches: Sequence[Match]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Concept relevance and context scores: objects × channels for each layer."""
-        layers = self.attribution.layers
-
-        def score(part: slice) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-            maps = self.attribution.relevance(matches[part])
-            blank = self.like.new_zeros(len(matches[part]))
-            sums = {name: channel_sums(layer, maps, blank) for name, layer in layers.items()}
-            return sums, self.estimator(matches[part], maps)
-
-        with isolated(self.like.device):
-            empty = {name: self.like.new_zeros(0, layer.channels) for name, layer in layers.items()}
-            parts = [(empty, empty), *self.attribution.graph.batch_size.map(score, len(matches))]
-            return _joined([sums for sums, _ in parts]), _joined([scores for _, scores in parts])
-
-
-def _joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-
 class Explainer:
     """For one state of the model: it keeps prepared weights, so make a new one after training.
 
@@ -117,6 +83,8 @@ class Explainer:
     ) -> None:
         self.model, self.method, self.layers = model, method, layers
         self._after_norms, self._replays = after_norms, replays
+        # Flipping subtracts nearly equal logits.
+        self._tf32 = method.rule.non_negative and not replays
         self._names: list[str] | None = None
         self._copy: nn.Module | None = None
         if method.composite is not None:
@@ -125,75 +93,117 @@ class Explainer:
             with torch.inference_mode(False), torch.no_grad():
                 self._copy = copy_for_zennit(model.module, method.composite)
         self._recipe = Recipe(method.rule, model.parameter_memory)
+        self._ranking = (
+            None if method.ranking is None else Recipe(method.ranking, model.parameter_memory)
+        )
+        self._sizes = (
+            RecordSizes(model.device) if self._copy is None else RecordSizes(model.device, 1)
+        )
 
     def watched(self, one: Batch) -> list[str]:
         """The modules whose outputs a record has to mark."""
         return [module for request in self._requests(one) for module in request.modules]
 
-    def trace(self, one: Batch) -> Trace:
-        """For a batch of one image."""
-        with isolated(self.model.device):
-            requests, modules, task = self._requests(one), self.model.modules, self.model.task
-            recording = record(self.model, one, self.watched(one))
-            prediction = recording.output
-            [annotation] = task.annotate(one, prediction.num_classes).annotations
-            node = recording.recorder.node_of(prediction.scores)
-            graph = Graph(node, recording.recorder.image, self._recipe)
-            if self._names is None:
-                self._names = [*find_layers(requests, recording.calls, modules, graph.reachable())]
-            found = find_layers(requests, recording.calls, modules, graph.shapes)
-            layers = {name: found[name] for name in self._names}
-            scores = node.tensor
+    def map(self, work: Callable[[Trace], Result], batch: Batch) -> list[Result]:
+        """``work`` on traces that cover the batch. After a failure it gets fewer images again."""
+        return self._sizes.map(lambda part: work(self.trace(batch[part], part.start)), batch)
+
+    def trace(self, batch: Batch, first: int = 0) -> Trace:
+        """For images of one form, of which the first has this place."""
+        with isolated(self.model.device, exact=not self._tf32):
+            task, requests = self.model.task, self._requests(batch[0])
+            recording = record(self.model, batch, self.watched(batch[0]), self._tf32)
+            predictions = recording.output
+            annotations = task.annotate(batch, predictions[0].num_classes).annotations
+            outputs = [recording.recorder.node_of(each.scores) for each in predictions]
+            graph = Graph(outputs, recording.recorder.image, self._recipe)
+            layers = self._layers(batch, requests, recording, graph)
+            scores = [node.tensor for node in outputs]
             attribution = Attribution(graph, layers, scores)
             if self._copy is not None:
                 from .composite import CompositeAttribution
 
                 attribution = CompositeAttribution(
-                    graph, layers, scores.clone(), self._copy, self.method.composite, task, one
+                    graph, layers, scores[0].clone(), self._copy, self.method.composite, task, batch
                 )
-            matches = task.match(
-                prediction, annotation, gives_probabilities(node, task.probabilities)
+            ranker = None
+            if self._ranking is not None:
+                ranker = Attribution(
+                    Graph(outputs, recording.recorder.image, self._ranking), layers, scores
+                )
+            is_finite = are_finite(predictions)
+            judged = outputs[is_finite.index(max(is_finite))]
+            probabilities = task.has_boxes or gives_probabilities(judged, task.probabilities)
+            matches = task.match(predictions, annotations, probabilities)
+            return Trace(
+                range(first, first + len(batch)),
+                [*batch.images],
+                annotations,
+                predictions,
+                is_finite,
+                outputs if self._replays else [Node(each) for each in scores],
+                probabilities,
+                [match for match in matches if is_finite[match.image]],
+                attribution,
+                self._estimator(attribution, annotations, outputs),
+                ranker,
             )
-            output = node if self._replays else Node(scores)
-            estimator = self._estimator(attribution, node)
-            return Trace(annotation, matches, prediction, output, attribution, estimator)
 
-    def along(self, trace: Trace, output: Node) -> Trace:
+    def along(self, trace: Trace, outputs: Sequence[Node]) -> Trace:
         """The objects of ``trace`` under this explainer's rule, on its record or a replay of it."""
         with isolated(self.model.device):
-            graph = Graph(output, ancestry(output)[0], self._recipe)
-            attribution = Attribution(graph, trace.attribution.layers, output.tensor)
-            estimator = self._estimator(attribution, output)
-            return replace(trace, output=output, attribution=attribution, estimator=estimator)
+            graph = Graph(outputs, ancestry(*filter(varies, outputs))[0], self._recipe)
+            attribution = Attribution(graph, trace.attribution.layers, [n.tensor for n in outputs])
+            estimator = self._estimator(attribution, trace.annotations, outputs)
+            return replace(trace, outputs=outputs, attribution=attribution, estimator=estimator)
+
+    def _layers(
+        self,
+        batch: Batch,
+        requests: Sequence[Request],
+        recording: Recording[list[Prediction]],
+        graph: Graph,
+    ) -> dict[str, Layer]:
+        calls, modules = recording.calls, self.model.modules
+        found = find_layers(requests, calls, modules, graph.shapes)
+        split = split_by_image(self.model, batch, recording, found, self._tf32)
+        if self._names is None:
+            self._names = [*find_layers(requests, calls, modules, graph.reachable())]
+        return {name: split[name] for name in self._names}
 
     def _requests(self, one: Batch) -> list[Request]:
         if self.layers is None:
             recording = record(self.model, one)
             with isolated(self.model.device):
-                output = recording.recorder.node_of(recording.output.scores)
-                graph = Graph(output, recording.recorder.image, self._recipe)
+                output = recording.recorder.node_of(recording.output[0].scores)
+                graph = Graph([output], recording.recorder.image, self._recipe)
                 path, modules = ancestry(output), self.model.modules
                 self.layers = default_layers(path, graph, modules)
                 if self._after_norms:
                     self.layers = norms_after(self.layers, path, graph, modules)
         return parse_layers(self.layers, self.model.modules)
 
-    def _estimator(self, attribution: Attribution, scores: Node) -> Estimator:
-        like = scores.like
-        if self.method.estimator != "heatmap":
-            return Latent(attribution, ancestry(scores), self.method.estimator == "activation")
+    def _estimator(
+        self, attribution: Attribution, annotations: Sequence[Annotation], outputs: Sequence[Node]
+    ) -> Estimator:
+        valid, name = [annotation.valid for annotation in annotations], self.method.estimator
+        if name != "heatmap":
+            path = ancestry(*filter(varies, outputs))
+            return Latent(attribution, valid, path, name == "activation")
         if self.method.rule.non_negative:
-            return OnePass(attribution, like)
-        return partial(per_concept, attribution, like, self.method.signed_concepts)
+            return OnePass(attribution, valid)
+        return partial(per_concept, attribution, valid, self.method.signed_concepts)
 
 
-def traces(explainer: Explainer, batch: Batch) -> Iterator[tuple[int, Trace]]:
-    """Each image's place and trace."""
-    for position, one in enumerate(batch):
-        trace = explainer.trace(one)
-        if not trace.prediction.is_finite:
+def map_finite(explainer: Explainer, work: Callable[[Trace], Result], batch: Batch) -> list[Result]:
+    """``Explainer.map`` for a user's own batch, in which a bad image is an error."""
+
+    def checked(trace: Trace) -> Result:
+        if not all(trace.is_finite):
             raise SetupError(
-                f"The model's scores for image {position} are NaN or infinite. Check the image and "
-                "the weights."
+                f"The model's scores for image {trace.places[trace.is_finite.index(False)]} are "
+                "NaN or infinite. Check the image and the weights."
             )
-        yield position, trace
+        return work(trace)
+
+    return explainer.map(checked, batch)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..batching import joined, to_host
 from ..errors import SetupError
-from ..isolation import isolated
 from ..model import read_inputs
 from ..tasks import Mask, Match, Task
 from .attribution import Attribution
-from .explainer import EstimatorName, Explainer, Method, Trace, traces
+from .explainer import EstimatorName, Explainer, Method, map_finite
 from .recipe import Rule, RuleName
+from .trace import Trace
 
 Concepts = int | Sequence[int] | Tensor
 
@@ -41,8 +42,8 @@ class Object:
     _device: torch.device = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, image: int, match: Match) -> Object:
-        masks = match.region, match.valid
+    def of(cls, trace: Trace, match: Match) -> Object:
+        image, masks = trace.places[match.image], (match.region, match.valid)
         return cls(image, match.label, match.score, match.box, *masks, match.start.device)
 
     @property
@@ -73,19 +74,18 @@ class Explanation:
     _sources: list[tuple[Attribution, Match]] = field(repr=False, default_factory=list)
 
     @classmethod
-    def of(cls, image: int, trace: Trace, matches: Sequence[Match]) -> Explanation:
-        """For these objects of one recorded image."""
-        objects = [Object.of(image, match) for match in matches]
+    def of(cls, trace: Trace, matches: Sequence[Match]) -> Explanation:
+        """For these objects of a recorded batch."""
+        objects = [Object.of(trace, match) for match in matches]
         return cls(objects, *trace.scores(matches), [(trace.attribution, m) for m in matches])
 
     @classmethod
     def join(cls, parts: Sequence[Explanation]) -> Explanation:
         """The objects of all parts, one after another."""
-        layers = parts[0].layers
         return cls(
             [each for part in parts for each in part.objects],
-            {name: torch.cat([part.relevance[name] for part in parts]) for name in layers},
-            {name: torch.cat([part.context[name] for part in parts]) for name in layers},
+            joined([part.relevance for part in parts]),
+            joined([part.context for part in parts]),
             [each for part in parts for each in part._sources],
         )
 
@@ -100,10 +100,9 @@ class Explanation:
 
     def scores_by_object(self) -> list[Explanation]:
         """Each object's scores on the CPU, without the recorded pass that heatmaps need."""
-        relevance, context = (
-            {name: rows.cpu() for name, rows in scores.items()}
-            for scores in (self.relevance, self.context)
-        )
+        tables = to_host([*self.relevance.values(), *self.context.values()])
+        relevance = dict(zip(self.layers, tables, strict=False))
+        context = dict(zip(self.layers, tables[len(relevance) :], strict=True))
         return [
             Explanation(
                 [each],
@@ -139,9 +138,9 @@ class Explanation:
                 raise SetupError(f"{layer!r} is given both as layer and in conditions. Give one.")
             wanted[layer] = concept
         attribution, match = self._sources[index]
-        with isolated(match.start.device):
+        with attribution.isolated():
             chosen = {name: self._chosen(name, concepts) for name, concepts in wanted.items()}
-            return attribution.heatmaps(match, chosen)[0]
+            return attribution.heatmaps([match], chosen)[0, match.image]
 
     def _chosen(self, layer: str, concepts: Concepts | None) -> Tensor:
         if layer not in self.relevance:
@@ -155,7 +154,7 @@ class Explanation:
                 f"The concepts of {layer!r} are the numbers 0 to {len(channels) - 1}, "
                 f"not {concepts}."
             )
-        return torch.isin(channels, given)[None]
+        return torch.isin(channels, given)[None, None]
 
 
 def explain(
@@ -173,7 +172,7 @@ def explain(
     """Find which concepts the model uses for each object, and how much of each is background.
 
     This is L-CRP (Dreyer et al., 2023). A concept is one channel of a layer. The model runs in
-    evaluation mode and at least float32, one image at a time, and is left as it was.
+    evaluation mode and at least float32, and is left as it was.
 
     Args:
         model: a segmentation or detection model, unedited.
@@ -200,6 +199,5 @@ def explain(
     """
     frozen, batch = read_inputs(model, images, targets, task)
     explainer = Explainer(frozen, layers, Method.of(rule, composite, estimator, signed_concepts))
-    return Explanation.join(
-        [Explanation.of(place, trace, trace.matches) for place, trace in traces(explainer, batch)]
-    )
+    parts = map_finite(explainer, lambda trace: Explanation.of(trace, trace.matches), batch)
+    return Explanation.join(parts)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..batching import on_device
 from ..tracing.tape import LAYER, VIEW, Node, value_of
 from .rules.maps import Convolution
 from .rules.mixing import batch_norm_terms
@@ -103,7 +104,7 @@ def _channel_affine(node: Node, start: Node) -> tuple[Tensor, Tensor] | None:
     along = axis - len(node.shape)
     if constant.numel() != (constant.shape[along] if constant.ndim >= -along else 1):
         return None
-    vector = constant.to(node.like.device).flatten().expand(channels)
+    vector = on_device(constant, node.like.device).flatten().expand(channels)
     zeros, ones = torch.zeros_like(vector), torch.ones_like(vector)
     if node.operation in ("mul", "div"):
         return (vector.clone() if node.operation == "mul" else 1 / vector), zeros

@@ -5,10 +5,11 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import SetupError
@@ -19,23 +20,61 @@ DEFAULT_LAYER_COUNT = 3
 Output = TypeVar("Output")
 
 
+class ImageAxis(NamedTuple):
+    """Along ``axis`` the images follow one another, so many times over."""
+
+    axis: int
+    repeats: int
+
+
 @dataclass(frozen=True)
 class Layer:
-    """``axes`` gives the channel axis of each of its nodes: a shared module has one node a call."""
+    """``axes`` gives the channel axis of each of its nodes: a shared module has one node a call.
+
+    With several ``images``, ``image_axes`` says likewise where they lie.
+    """
 
     channels: int
     axes: dict[int, int]
+    images: int = 1
+    image_axes: dict[int, ImageAxis] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, node: Node) -> Layer:
+        return cls(_channels(node), {node.index: channel_axis(node) if node.shape else 0})
+
+    def arranged(self, node: int, batch: Tensor) -> Tensor:
+        """(rows, *node's shape) → rows × images × channels × …, as a view."""
+        split, places = self._split(node, batch)
+        return split.movedim(places, (1, 2))
 
     def per_channel(self, node: int, batch: Tensor) -> Tensor:
-        """(batch, *node's shape) → batch × channels, summed over all places."""
-        others = [axis for axis in range(1, batch.ndim) if axis != self.axes[node] + 1]
-        return batch.sum(others) if others else batch
+        """(rows, *node's shape) → rows × images × channels, summed over all places."""
+        arranged = self.arranged(node, batch)
+        return arranged.sum(list(range(3, arranged.ndim)))
 
     def select(self, node: int, batch: Tensor, chosen: Tensor) -> Tensor:
-        """The filter of equation 3. ``chosen`` is batch × channels, true for those that pass."""
-        shape = [len(chosen)] + [1] * (batch.ndim - 1)
-        shape[self.axes[node] + 1] = self.channels
-        return batch * chosen.view(shape)
+        """The filter of equation 3. ``chosen`` is rows × images × channels."""
+        split, places = self._split(node, batch)
+        factors = chosen[(..., *[None] * (split.ndim - 3))].movedim((1, 2), places)
+        return (split * factors).reshape(max(len(batch), len(chosen)), *batch.shape[1:])
+
+    def keep_peaks(self, maps: Mapping[int, Tensor]) -> None:
+        """In place: of each row and image, only the largest value over all nodes stays, as 1."""
+        views = [self.arranged(node, batch) for node, batch in maps.items()]
+        tops = [view.amax(list(range(2, view.ndim))) for view in views]
+        for view in views:
+            top = torch.stack(tops).amax(0)[(..., *[None] * (view.ndim - 2))]
+            view.copy_((view >= top) & (top > 0))
+
+    def _split(self, node: int, batch: Tensor) -> tuple[Tensor, tuple[int, int]]:
+        """With an axis for the images alone. Also the places of that axis and of the channels'."""
+        channel = self.axes[node] + 1
+        if node not in self.image_axes:
+            return batch[:, None, None, None], (2, channel + 3)
+        axis, repeats = self.image_axes[node]
+        split = torch.unflatten(batch, axis + 1, (repeats, self.images, -1))
+        return split, (axis + 2, channel + 2 if channel > axis else channel)
 
 
 @dataclass(frozen=True)
@@ -179,8 +218,13 @@ def _heads_fed(path: list[Node], weighted: Collection[int]) -> dict[Node, set[in
         if node.index in weighted and not heads[node]:
             heads[node] = {node.index}
         for source in node.inputs:
-            heads[source] |= heads[node]
+            heads.get(source, set()).update(heads[node])
     return heads
+
+
+def last_weighted(path: list[Node], weighted: Collection[int]) -> list[Node]:
+    heads = _heads_fed(path, weighted)
+    return [node for node in path if node.index in heads[node]]
 
 
 def _stands_for(module: nn.Module, node: Node) -> bool:

@@ -11,9 +11,9 @@ from .rules.products import is_probability
 _BOUNDING = SQUASHING | {"exp", "hardsigmoid", "tanh", "erf", "clamp", "clamp_max", "hardtanh"}
 
 
-def after_last_weights(output: Node) -> set[Node]:
-    """The post-processing: what lies between the last weighted layers and ``output``."""
-    path = ancestry(output)
+def after_last_weights(*outputs: Node) -> set[Node]:
+    """The post-processing: what lies between the last weighted layers and the outputs."""
+    path = ancestry(*outputs)
     inside: set[Node] = set()
     for node in reversed(path):
         if node.operation in WEIGHTED or node in inside:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar, get_args
 
@@ -55,13 +55,25 @@ class Rule:
         return self.name in ("gamma", "epsilon")
 
 
+#: It ranks concepts more faithfully than z⁺ does, whose heatmaps are cheaper and easier to read.
+RANKING_RULE: RuleName = "epsilon"
+
+
 class Recipe:
     """A rule together with the copies of one model's weights that it has needed so far."""
 
     def __init__(self, rule: Rule, parameter_memory: Collection[UntypedStorage] = ()) -> None:
         self.rule = rule
         self._parameter_memory = parameter_memory
-        self._prepared: dict[Hashable, tuple[Tensor | None, object]] = {}
+        self._prepared: dict[Hashable, object] = {}
+        self._scales, self._places = torch.zeros(0), dict[Tensor | None, int]()
+
+    def expect(self, scales: Sequence[Tensor]) -> None:
+        """Before a graph's weights are prepared: the scales that are folded into them."""
+        joined = torch.cat(list(scales)) if scales else torch.zeros(0)
+        if joined.shape != self._scales.shape or not torch.equal(joined, self._scales):
+            self._prepared.clear()
+        self._scales, self._places = joined, {scale: n for n, scale in enumerate(scales)}
 
     def prepared(
         self, purpose: Hashable, weight: Tensor, scale: Tensor | None, make: Callable[[], Prepared]
@@ -70,17 +82,11 @@ class Recipe:
         memory = weight.untyped_storage()
         if memory not in self._parameter_memory:
             return make()
-        key = (purpose, memory, Window.of(weight))
-        if key not in self._prepared or not _same(self._prepared[key][0], scale):
-            self._prepared[key] = scale, make()
-        return self._prepared[key][1]  # type: ignore[return-value]
+        key = (purpose, memory, Window.of(weight), None if scale is None else self._places[scale])
+        if key not in self._prepared:
+            self._prepared[key] = make()
+        return self._prepared[key]  # type: ignore[return-value]
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         """A copy that later training cannot change."""
         return self.prepared("copy", tensor, None, tensor.clone)
-
-
-def _same(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return torch.equal(first, second)

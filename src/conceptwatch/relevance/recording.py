@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
 from ..errors import SetupError
@@ -23,15 +24,21 @@ from .outputs import gives_probabilities
 from .rules.registry import module_operation
 
 Output = TypeVar("Output")
+Calls = dict[str, list[dict[str, Node]]]
 
 
 @dataclass(frozen=True)
 class Recording(Generic[Output]):
-    """``calls[name]`` has, for each call of a watched module, its outputs by their key."""
+    """``calls[name]`` has, for each call of a watched module, its outputs by their key.
+
+    A ``survey`` also has ``makers``: as each call ends, its module, its number and the outputs that
+    it did not just hand on.
+    """
 
     output: Output
     recorder: Recorder
-    calls: dict[str, list[dict[str, Node]]]
+    calls: Calls
+    makers: Sequence[tuple[str, int, dict[str, Node]]] = ()
 
 
 @contextmanager
@@ -46,32 +53,77 @@ def _unfused() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fast_attention)
 
 
-def record(model: FrozenModel, one: Batch, watched: Sequence[str] = ()) -> Recording[Prediction]:
-    """The prediction for a batch of one image, with the outputs of the ``watched`` modules."""
+def record(
+    model: FrozenModel, batch: Batch, watched: Sequence[str] = (), tf32: bool = False
+) -> Recording[list[Prediction]]:
+    """The predictions for images of one size, with the outputs of the ``watched`` modules."""
+    predict = partial(model.task.predict, model.module, batch=batch)
+    return record_function(model, batch.stacked(), predict, watched, tf32)
 
-    def predict(image: Tensor) -> Prediction:
-        return model.task.predict(model.module, image[None], one)[0]
 
-    return record_function(model, one.images[0], predict, watched)
+def survey(model: FrozenModel, one: Batch) -> Recording[list[Prediction]]:
+    """With the outputs of all modules, as they are. Unlike watched ones, they may share a node."""
+    calls: Calls = {name: [] for name in model.modules}
+    makers, starts = [], list[int]()
+
+    def note(recorder: Recorder, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        nodes = {key: recorder.node_of(each) for key, each in tensors_by_key(output).items()}
+        calls[name].append({key: node for key, node in nodes.items() if varies(node)})
+        start = starts.pop()
+        made = {key: node for key, node in calls[name][-1].items() if node.index >= start}
+        makers.append((name, len(calls[name]), made))
+
+    def predict(images: Tensor) -> list[Prediction]:
+        recorder = cast(Recorder, _get_current_dispatch_mode())
+        with ExitStack() as hooks:
+            for name, module in model.modules.items():
+                hooks.enter_context(
+                    module.register_forward_pre_hook(lambda *_: starts.append(recorder.count))
+                )
+                hooks.enter_context(module.register_forward_hook(partial(note, recorder, name)))
+            return model.task.predict(model.module, images, one)
+
+    return replace(record_function(model, one.stacked(), predict, ()), calls=calls, makers=makers)
 
 
 def records_probabilities(model: FrozenModel, one: Batch) -> bool:
     """Whether the model's scores are probabilities, by the operations that make them."""
-    if model.task.probabilities is not None:
-        return model.task.probabilities
+    if model.task.probabilities is not None or model.task.has_boxes:
+        return model.task.probabilities is not False
     recording = record(model, one)
-    return gives_probabilities(recording.recorder.node_of(recording.output.scores))
+    return gives_probabilities(recording.recorder.node_of(recording.output[0].scores))
+
+
+def layer_outputs(
+    model: FrozenModel, one: Batch, watched: Sequence[str], tf32: bool = False
+) -> tuple[Prediction, dict[str, list[dict[str, Tensor]]]]:
+    """A plain pass for one image. The outputs are arranged like a recording's ``calls``."""
+    calls: dict[str, list[dict[str, Tensor]]] = {name: [] for name in watched}
+
+    def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        calls[name].append({key: each.clone() for key, each in tensors_by_key(output).items()})
+
+    with ExitStack() as hooks:
+        hooks.enter_context(_unfused())
+        for name in calls:
+            hooks.enter_context(model.modules[name].register_forward_hook(partial(keep, name)))
+        return model.call(lambda: next(model.predict(one)), tf32=tf32), calls
 
 
 def record_function(
-    model: FrozenModel, image: Tensor, run: Callable[[Tensor], Output], watched: Sequence[str]
+    model: FrozenModel,
+    images: Tensor,
+    run: Callable[[Tensor], Output],
+    watched: Sequence[str],
+    tf32: bool = False,
+    marks: bool = True,
 ) -> Recording[Output]:
-    """Record ``run(image)``, which calls the model."""
+    """Record ``run(images)``, which calls the model."""
 
     def recorded() -> Recording[Output]:
-        copy = full_precision(image).clone()
+        copy = full_precision(images).clone()
         recorder = Recorder(copy)
-        calls: dict[str, list[dict[str, Node]]] = {name: [] for name in watched}
+        calls: Calls = {name: [] for name in watched}
         with ExitStack() as stack:
             stack.enter_context(_unfused())
             for name, module in model.modules.items():
@@ -86,7 +138,7 @@ def record_function(
             with recorder:
                 return Recording(run(copy), recorder, calls)
 
-    return model.call(recorded)
+    return model.call(recorded, tf32=tf32)
 
 
 def _enter(recorder: Recorder, name: str, module: nn.Module, args: Any) -> None:

@@ -23,6 +23,7 @@ from ..tracing.tape import (
     ancestry,
     find_nested,
     map_nested,
+    varies,
 )
 from .fusing import FusedConvolution, fused
 from .outputs import after_last_weights
@@ -52,29 +53,33 @@ def _fixed_arguments(node: Node) -> list[Node]:
     return [*find_nested([node.arguments.get("rois")], Node)]
 
 
-def _sources(node: Node) -> list[Node]:
+def value_sources(node: Node) -> list[Node]:
     fixed = _fixed_arguments(node)
     return [source for source in (*node.inputs, *node.conditions) if source not in fixed]
 
 
 class Replay:
-    """Computes ``output`` again. Tensors are (batch, *node's shape), one row for each variant."""
+    """Computes ``outputs`` again. Tensors are (rows, *node's shape), one row for each variant."""
 
-    def __init__(self, output: Node) -> None:
-        self.output = output
-        self._path = ancestry(output, _sources)
-        self._sources = {node: _sources(node) for node in self._path}
-        self._post_processing = after_last_weights(output)
+    def __init__(self, outputs: Sequence[Node]) -> None:
+        self.outputs = outputs
+        self._path = ancestry(*filter(varies, outputs), sources=value_sources)
+        self._sources = {node: value_sources(node) for node in self._path}
+        self._post_processing = after_last_weights(*outputs)
         self._planned_for: set[int] = set()
         self._plan: list[_Step] = []
 
-    def run(self, changes: Mapping[int, Callable[[Tensor], Tensor]]) -> Tensor:
+    def run(self, changes: Mapping[int, Callable[[Tensor], Tensor]]) -> list[Tensor]:
         """``changes`` maps a node's index to a function from its batch to the changed batch."""
         if self._planned_for != changes.keys():
             self._planned_for, self._plan = set(changes), self._steps(changes.keys())
         values: dict[Node, Tensor] = {}
         readers = Counter(source for _, sources, _ in self._plan for source in set(sources))
+        readers.update(self.outputs)
         for node, sources, convolution in self._plan:
+            if node.operation == VIEW and sources and readers[base := node.first] > 1:
+                # Laid out as the model had it, once for all its views.
+                values[base] = base.window.read(base.window.spread(values[base]))
             compute = convolution or partial(self._compute, node)
             values[node] = compute({source: values[source] for source in sources})
             if node.index in changes:
@@ -83,7 +88,7 @@ class Replay:
                 readers[source] -= 1
                 if not readers[source]:
                     del values[source]
-        return values.get(self.output, self.output.tensor[None])
+        return [values[node] if node in values else node.tensor[None] for node in self.outputs]
 
     def _steps(self, starts: Collection[int]) -> list[_Step]:
         """Only what lies after the ``starts``."""
@@ -96,22 +101,23 @@ class Replay:
             for source in sources:
                 readers[source].append(node)
         plan: dict[Node, _Step] = {node: (node, own, None) for node, own in changed.items()}
+        ends = {*starts, *(node.index for node in self.outputs)}
         for node in changed:
-            if convolution := fused(node, readers, changed, starts):
+            if convolution := fused(node, readers, changed, ends):
                 plan[convolution.last] = (convolution.last, convolution.sources, convolution)
-        needed = {self.output}
+        needed = set(self.outputs)
         for node, read, _ in reversed(plan.values()):
             if node in needed:
                 needed.update(read)
         return [step for node, step in plan.items() if node in needed]
 
-    def on(self, image: Tensor) -> Node:
-        """The record of ``output`` for another image. Its nodes keep their indices."""
+    def on(self, image: Tensor) -> list[Node]:
+        """The record of ``outputs`` for other images. Its nodes keep their indices."""
         twins: dict[Node, Node] = {}
         for node in self._path:
             changed = {source: twins[source].tensor[None] for source in self._sources[node]}
             twins[node] = self._twin(node, image, changed, twins)
-        return twins[self.output]
+        return [twins.get(node, node) for node in self.outputs]
 
     def _twin(
         self, node: Node, image: Tensor, changed: dict[Node, Tensor], twins: dict[Node, Node]
@@ -171,10 +177,10 @@ class Replay:
 
 
 def _written(node: Node, batch_of: Callable[[Node], Tensor]) -> Tensor:
-    whole, part = node.window, node.arguments["part"]
-    before = batch_of(node.arguments["base"] or node)
+    whole, before = node.window, batch_of(node.arguments["base"] or node)
     memory = whole.spread(before).clone(memory_format=torch.contiguous_format)
-    part.window.read(memory).copy_(batch_of(part))
+    for part in node.arguments["parts"]:
+        part.window.read(memory).copy_(batch_of(part))
     return whole.read(memory)
 
 

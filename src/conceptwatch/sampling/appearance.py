@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
+from ..batching import to_host
 from ..tasks.rle import Bounds
 
 _CELLS = 8
@@ -14,32 +17,42 @@ _CELLS = 8
 _SMALLEST_PICTURE = 0.2
 
 
-def thumbnail(image: Tensor, bounds: Bounds) -> np.ndarray:
-    """cells × channels, of the part within ``bounds``."""
-    left, top, right, bottom = bounds
-    small = adaptive_avg_pool2d(image[:3, top:bottom, left:right].float(), _CELLS)
-    return small.flatten(1).T.cpu().numpy()
+def thumbnails(images: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[np.ndarray]:
+    """For each image cells × channels, of the part within its bounds."""
+    small = [
+        adaptive_avg_pool2d(image[:3, top:bottom, left:right].float(), _CELLS).flatten(1).T
+        for image, (left, top, right, bottom) in zip(images, bounds, strict=True)
+    ]
+    return [each.numpy() for each in to_host(small)]
 
 
-def unpadded_bounds(image: Tensor) -> Bounds:
+def unpadded_bounds(images: Sequence[Tensor]) -> list[Bounds]:
     """All but the bands of one colour that a letterbox or a collate function put at the sides."""
-    height, width = image.shape[1:]
-    sides = torch.stack([each.eq(each[:, :1]).all() for each in _borders(image)]).tolist()
-    if not any(sides):
-        return 0, 0, width, height
-    colour = _borders(image)[sides.index(True)][:, :1, None]
-    differs = (image != colour).any(0)
-    rows, columns = (differs.sum(axis).cpu().numpy() for axis in (1, 0))
+    are_plain = [torch.stack([side.eq(side[:, :1]).all() for side in _borders(i)]) for i in images]
+    differences = {}
+    for place, sides in enumerate(each.tolist() for each in to_host(are_plain)):
+        if any(sides):
+            colour = _borders(images[place])[sides.index(True)][:, :1, None]
+            differs = (images[place] != colour).any(0)
+            differences[place] = torch.cat([differs.sum(1), differs.sum(0)])
+    found = [(0, 0, image.shape[2], image.shape[1]) for image in images]
+    for place, counts in zip(differences, to_host([*differences.values()]), strict=True):
+        found[place] = _picture(*np.split(counts.numpy(), [images[place].shape[1]])) or found[place]
+    return found
+
+
+def _picture(rows: np.ndarray, columns: np.ndarray) -> Bounds | None:
+    """From how many pixels of each row and column differ from the band's colour."""
     if not rows.any():
-        return 0, 0, width, height
+        return None
     (top, bottom), (left, right) = (np.flatnonzero(n)[[0, -1]] + (0, 1) for n in (rows, columns))
     if (
-        (bottom - top) * (right - left) >= _SMALLEST_PICTURE * height * width
+        (bottom - top) * (right - left) >= _SMALLEST_PICTURE * len(rows) * len(columns)
         and _is_band(rows, top, bottom, right - left)
         and _is_band(columns, left, right, bottom - top)
     ):
         return int(left), int(top), int(right), int(bottom)
-    return 0, 0, width, height
+    return None
 
 
 def _borders(image: Tensor) -> list[Tensor]:

@@ -14,7 +14,8 @@ from ..isolation import isolated
 from ..tasks import Batch, Task
 from ..tasks.forms import describe
 from .fingerprint import fingerprints
-from .reader import BatchReader, name_of
+from .names import image_names
+from .reader import BatchReader
 from .sample import Sample
 from .sampler import Sampler
 from .step import Step
@@ -162,15 +163,20 @@ class Collector:
         self._label_errors += reasons.values()
         unseen = range(len(readable) + len(errors), count)
         reasons |= dict.fromkeys(unseen, "The step did not prepare it for the network.")
-        images, groups = [one.images[0] for one in readable.values()], self._groups_of(step, count)
-        keys = fingerprints(Batch(images, [one.annotations[0] for one in readable.values()]))
-        for (position, one), key in zip(readable.items(), keys, strict=True):
+        batch, groups = Batch.joined([*readable.values()]), self._groups_of(step, count)
+        usable = {}
+        for place, (position, key) in enumerate(zip(readable, fingerprints(batch), strict=True)):
             if key is None:
                 reasons[position] = "It has NaN or infinite pixels."
             else:
-                self._sampler(step.loader).add(key, one, groups[position] if groups else None)
+                usable[place] = key
+        given, positions = image_names(step.batch, count), [[*readable][place] for place in usable]
+        if usable:
+            own = [groups[position] for position in positions] if groups else []
+            names = [given[n] if given else f"image {n} of {step.place}" for n in positions]
+            self._sampler(step.loader).add([*usable.values()], batch.take(usable), own, names)
         for position, reason in sorted(reasons.items()):
-            name = name_of(step.batch, position, count)
+            name = f" ({given[position]})" if given else ""
             self.left_out.append(f"image {position} of {step.place}{name}: {reason}")
 
     def _groups_of(self, step: Step, count: int) -> list[str]:

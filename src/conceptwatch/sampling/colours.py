@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..batching import on_device
 from .sample import Sample
 
 # (mean, deviation) of the usual ways to scale a photograph: none, bytes, ±1 and ImageNet's.
@@ -29,7 +30,9 @@ class Colours:
 
     def __call__(self, image: Tensor) -> Tensor:
         """3 × height × width, on the image's device."""
-        offset, scale = (each.to(image.device)[:, None, None] for each in (self.offset, self.scale))
+        offset, scale = (
+            on_device(each, image.device)[:, None, None] for each in (self.offset, self.scale)
+        )
         return offset.addcmul(three_channels(image), scale).clamp_(0, 1)
 
     def invert(self, shades: Tensor) -> Tensor:
@@ -61,4 +64,6 @@ def colours_of(images: Iterable[Tensor]) -> Colours:
 
 def sample_colours(sample: Sample) -> Colours:
     keys = sample.images[:_IMAGES_READ]
-    return sample.ranks.gather(lambda: colours_of(sample.load([k]).images[0] for k in keys))[0]
+    return sample.ranks.gather(lambda: colours_of(sample.store.load([k]).images[0] for k in keys))[
+        0
+    ]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -130,12 +129,3 @@ class BatchReader:
                 moved = way.move(one.annotations[0], prepared.annotations[0].size)
                 readable[position] = replace(prepared, annotations=[moved])
         return readable, errors
-
-
-def name_of(loader_batch: Any, position: int, count: int) -> str:
-    """The image's file name or the like, if the batch has one text for each image."""
-    parts = list(loader_batch.values()) if isinstance(loader_batch, Mapping) else loader_batch
-    for part in parts if isinstance(parts, list | tuple) else ():
-        if isinstance(part, list | tuple) and len(part) == count and isinstance(part[0], str):
-            return f" ({part[position]})"
-    return ""

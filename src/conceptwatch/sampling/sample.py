@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ import torch
 from ..distributed import Ranks
 from ..tasks import Annotation, Batch
 from ..tasks.rle import Bounds, Size
-from .appearance import thumbnail, unpadded_bounds
+from .appearance import thumbnails, unpadded_bounds
 from .store import ImageStore
 
 Item = TypeVar("Item")
@@ -40,6 +41,7 @@ class ImageInfo:
         areas: its objects' shares of it.
         centres: objects × 2, as shares of its width and height.
         group: what the user's ``groups`` said of it.
+        name: its file name or id, or else where it came in the data loader.
         unpadded: the part that is not padding. This and the thumbnail are set once it is kept.
     """
 
@@ -50,25 +52,33 @@ class ImageInfo:
     centres: np.ndarray
     loader: int = 0
     group: str | None = None
+    name: str = ""
     unpadded: Bounds = (0, 0, 0, 0)
     thumbnail: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))
 
     @classmethod
     def of(
-        cls, key: bytes, annotation: Annotation, loader: int = 0, group: str | None = None
+        cls,
+        key: bytes,
+        annotation: Annotation,
+        loader: int = 0,
+        group: str | None = None,
+        name: str = "",
     ) -> ImageInfo:
         areas = annotation.areas / max(1, annotation.inside.area)
         centres = annotation.boxes.reshape(-1, 2, 2).mean(1) / annotation.size[::-1]
-        return cls(key, annotation.size, annotation.labels, areas, centres, loader, group)
-
-    def with_appearance(self, one: Batch) -> ImageInfo:
-        [image], [annotation] = one.images, one.annotations
-        bounds = annotation.inside.bbox if annotation.has_pixel_mask else unpadded_bounds(image)
-        return replace(self, unpadded=bounds, thumbnail=thumbnail(image, bounds))
+        return cls(key, annotation.size, annotation.labels, areas, centres, loader, group, name)
 
     @cached_property
     def classes(self) -> frozenset[int]:
         return frozenset(self.labels)
+
+
+def with_appearance(info: Sequence[ImageInfo], batch: Batch) -> list[ImageInfo]:
+    pairs = zip(batch.annotations, unpadded_bounds([*batch.images]), strict=True)
+    bounds = [own.inside.bbox if own.has_pixel_mask else found for own, found in pairs]
+    triples = zip(info, bounds, thumbnails([*batch.images], bounds), strict=True)
+    return [replace(each, unpadded=own, thumbnail=small) for each, own, small in triples]
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +124,18 @@ class Sample:
 
     def load(self, keys: Sequence[bytes]) -> Batch:
         return self.store.load(keys, self.device)
+
+    def batches(
+        self, items: Iterable[Item], image_of: Callable[[Item], bytes], most: Callable[[Size], int]
+    ) -> list[list[Item]]:
+        """Items whose images have one size, in batches that do not depend on the ranks."""
+        batches = []
+        for size, own in group_by(items, lambda item: self.info[image_of(item)].size).items():
+            count = math.ceil(len(own) / max(1, most(size)))
+            batches += [
+                own[len(own) * n // count : len(own) * (n + 1) // count] for n in range(count)
+            ]
+        return batches
 
     def first_objects(self, count: int) -> list[ObjectId]:
         """The first ``count`` objects of each class."""

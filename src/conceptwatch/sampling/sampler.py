@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 
 from ..distributed import Ranks
 from ..tasks import Batch
-from .sample import ImageInfo, ObjectId, Sample
+from .sample import ImageInfo, ObjectId, Sample, with_appearance
 from .store import ImageStore, Record, encode
 
 _BYTES_A_MESSAGE = 2**24
@@ -38,12 +38,26 @@ class Sampler:
         self._occurrences: Counter[int] = Counter()
         self._lacking_common: dict[int, list[bytes]] = {}
 
-    def add(self, key: bytes, one: Batch, group: str | None = None) -> None:
-        """Offer a batch of one image. An image that comes twice counts once."""
-        key += str(self._loader).encode() if self._loader else b""
-        if self._choose(info := ImageInfo.of(key, one.annotations[0], self._loader, group)):
-            self._info[key] = info.with_appearance(one)
-            self._store.write(key, encode(one))
+    def add(
+        self,
+        keys: Sequence[bytes],
+        batch: Batch,
+        groups: Sequence[str] = (),
+        names: Sequence[str] = (),
+    ) -> None:
+        """Offer these images. One that comes twice counts once."""
+        new = {}
+        for place, (key, annotation) in enumerate(zip(keys, batch.annotations, strict=True)):
+            key += str(self._loader).encode() if self._loader else b""
+            group, name = groups[place] if groups else None, names[place] if names else ""
+            if self._choose(ImageInfo.of(key, annotation, self._loader, group, name)):
+                new[key] = place
+        kept = {key: place for key, place in new.items() if key in self._info}
+        chosen = batch.take(kept.values())
+        described = with_appearance([self._info[key] for key in kept], chosen)
+        for info, record in zip(described, encode(chosen), strict=True):
+            self._info[info.key] = info
+            self._store.write(info.key, record)
 
     def sample(self, device: torch.device, ranks: Ranks) -> Sample:
         """What one process would have chosen from the images of all."""

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..batching import to_host
 from ..isolation import private_random_state
 from ..module_state import evaluating, kept_buffers
 from ..tasks.forms import IMAGE_KEYS
@@ -164,10 +165,10 @@ class Step:
 
 
 def are_equal(first: Images, second: Images) -> bool:
-    return len(first) == len(second) and all(
-        a.dtype == b.dtype and a.shape == b.shape and torch.allclose(a.to(b), b, 0, 0, True)
-        for a, b in zip(first, second, strict=True)
-    )
+    if [(each.dtype, each.shape) for each in first] != [(e.dtype, e.shape) for e in second]:
+        return False
+    pairs = zip(first, second, strict=True)
+    return all(to_host([torch.isclose(a.to(b), b, 0, 0, True).all() for a, b in pairs]))
 
 
 def _copy(batch: Any) -> Any:

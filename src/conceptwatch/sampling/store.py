@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..batching import to_host
 from ..tasks import Annotation, Batch
 
 #: An annotation and an image, as they are stored and sent between processes.
@@ -55,7 +56,7 @@ class ImageStore:
         annotation: Annotation = pickle.loads(self._database.execute(query, (key,)).fetchone()[0])
         return annotation
 
-    def load(self, keys: Sequence[bytes], device: torch.device) -> Batch:
+    def load(self, keys: Sequence[bytes], device: torch.device | str = "cpu") -> Batch:
         loaded = {key: _decode(self.read(key), device) for key in set(keys)}
         images, annotations, as_list = zip(*(loaded[key] for key in keys), strict=True)
         return Batch(images, annotations, as_list[0])
@@ -64,40 +65,49 @@ class ImageStore:
         self._database.close()
 
 
-def encode(one: Batch) -> Record:
-    """The record for a batch of one image."""
-    [image], [annotation] = one.images, one.annotations
-    values, palette = _as_bytes(image) or (image, None)
-    parts = [None if each is None else _pack(each) for each in (values, palette)]
-    return pickle.dumps(annotation), pickle.dumps((*parts, one.as_list), protocol=5)
+def encode(batch: Batch) -> list[Record]:
+    """One record an image."""
+    attempts = [_as_bytes(image) for image in batch.images]
+    are_exact = to_host([is_exact for _, _, is_exact in attempts])
+    stored = [
+        [codes, palette] if is_exact else [image]
+        for image, (codes, palette, _), is_exact in zip(
+            batch.images, attempts, are_exact, strict=True
+        )
+    ]
+    copies, records = iter(to_host([each for own in stored for each in own])), []
+    for annotation, own in zip(batch.annotations, stored, strict=True):
+        parts = [_pack(next(copies)) for _ in own]
+        records.append((pickle.dumps(annotation), pickle.dumps((parts, batch.as_list), protocol=5)))
+    return records
 
 
-def _decode(record: Record, device: torch.device) -> tuple[Tensor, Annotation, bool]:
-    values, palette, as_list = pickle.loads(record[1])
-    image = _unpack(*values).to(device, non_blocking=True)
-    if palette is not None:
-        levels = _unpack(*palette).to(device, non_blocking=True)
-        image = levels.gather(1, image.flatten(1).long()).view(image.shape)
+def _decode(record: Record, device: torch.device | str) -> tuple[Tensor, Annotation, bool]:
+    parts, as_list = pickle.loads(record[1])
+    image, *palette = (_unpack(*part).to(device, non_blocking=True) for part in parts)
+    if palette:
+        image = palette[0].gather(1, image.flatten(1).long()).view(image.shape)
     return image, pickle.loads(record[0]), as_list
 
 
-def _as_bytes(image: Tensor) -> tuple[Tensor, Tensor] | None:
-    """An 8-bit image that was scaled or normalised: its bytes, and each channel's 256 values."""
+def _as_bytes(image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """An 8-bit image that was scaled or normalised: its bytes, and each channel's 256 values.
+
+    Last, whether these give it back exactly.
+    """
     if not image.is_floating_point():
-        return None
+        return image, image, image.new_zeros((), dtype=torch.bool)
     values = image.flatten(1)
     low, high = values.amin(1, keepdim=True).float(), values.amax(1, keepdim=True).float()
     codes = (values - low).mul_((_LEVELS - 1) / (high - low)).nan_to_num_(0, 0, 0).round_()
     places = codes.clamp_(0, _LEVELS - 1).long()
     palette = values.new_zeros(len(values), _LEVELS).scatter_(1, places, values)
-    if not torch.equal(palette.gather(1, places), values):
-        return None
-    return codes.byte().view(image.shape), palette
+    return codes.byte().view(image.shape), palette, (palette.gather(1, places) == values).all()
 
 
 def _pack(tensor: Tensor) -> tuple[object, torch.dtype, torch.Size]:
     """As raw bytes, since NumPy has no bfloat16."""
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy(), tensor.dtype, tensor.shape
+    return tensor.view(-1).view(torch.uint8).numpy(), tensor.dtype, tensor.shape
 
 
 def _unpack(raw: object, dtype: torch.dtype, shape: torch.Size) -> Tensor:

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..batching import to_host
 from ..errors import SetupError
 from ..isolation import full_precision
 from .batch import Annotation, Batch
 from .forms import describe, split_batch
-from .rle import Mask, decode_masks
+from .rle import Mask, Size, decode_masks
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,6 @@ class Prediction:
     holds_probabilities: ClassVar[bool] = False
 
     @cached_property
-    def is_finite(self) -> bool:
-        # The ends are NaN if any value is, and need no copy of the scores.
-        return not self.scores.numel() or bool(torch.stack(self.scores.aminmax()).isfinite().all())
-
-    @cached_property
     def winners(self) -> Tensor:
         """Where the scores' first axis is the classes: the highest at each place."""
         return self.scores.max(0)[1]
@@ -49,13 +45,21 @@ class Prediction:
         return full_precision(self.scores).logsumexp(0)
 
 
+def are_finite(predictions: Sequence[Prediction]) -> list[bool]:
+    # The ends are NaN if any value is, and need no copy of the scores.
+    ends = [torch.stack(e.scores.aminmax()) if e.scores.numel() else e.scores for e in predictions]
+    return [bool(own.isfinite().all()) for own in to_host(ends)]
+
+
 @dataclass(frozen=True)
 class Match:
     """A labelled object that the model also predicted.
 
-    Relevance starts as ``start`` at ``scores[index]``. ``valid`` is what is not ignored.
+    Relevance starts as ``start`` at ``scores[index]`` of its ``image``, which is a place in a
+    batch. ``valid`` is what is not ignored.
     """
 
+    image: int
     slot: int
     label: int
     score: float
@@ -127,11 +131,11 @@ class Task(ABC):
 
     def predict(self, model: nn.Module, images: Tensor, batch: Batch) -> list[Prediction]:
         """``run``, and one prediction for each image."""
-        outputs = _split_output(self.run(model, images, batch), len(batch))
-        if self.output is not None:
-            outputs = list(map(self.output, outputs))
-        pairs = zip(outputs, batch.annotations, strict=True)
-        return [self.decode(output, model, annotation) for output, annotation in pairs]
+        output = self.run(model, images, batch)
+        if self.output is None:
+            return self.decode(output, model, batch.annotations)
+        pairs = zip(_split_output(output, len(batch)), batch.annotations, strict=True)
+        return [self.decode(self.output(own), model, [annotation])[0] for own, annotation in pairs]
 
     @abstractmethod
     def parse(self, images: Any, targets: Any) -> Batch:
@@ -142,20 +146,29 @@ class Task(ABC):
         """``blank`` with one image's labelled objects."""
 
     @abstractmethod
-    def decode(self, output: Any, model: nn.Module, annotation: Annotation) -> Prediction:
-        """The model's output for a batch of one image."""
+    def decode(
+        self, output: Any, model: nn.Module, annotations: Sequence[Annotation]
+    ) -> list[Prediction]:
+        """The model's output for images of one size."""
 
     @abstractmethod
     def match(
-        self, prediction: Prediction, annotation: Annotation, probabilities: bool
+        self,
+        predictions: Sequence[Prediction],
+        annotations: Sequence[Annotation],
+        probabilities: bool,
     ) -> list[Match]:
         """The objects that are both labelled and predicted."""
 
     @abstractmethod
     def find(
-        self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
-    ) -> Match | None:
-        """The model's answer at the place of one object, however weak."""
+        self,
+        predictions: Sequence[Prediction],
+        annotations: Sequence[Annotation],
+        slots: Sequence[int],
+        probabilities: bool,
+    ) -> list[Match]:
+        """The model's answer, however weak, at the place of one object of each image."""
 
     @abstractmethod
     def score(
@@ -186,8 +199,8 @@ class Task(ABC):
     @abstractmethod
     def predicted_label(
         self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
-    ) -> int | None:
-        """The class that the model sees at the place of one object, if any."""
+    ) -> Tensor:
+        """The class that the model sees at the place of one object, or -1."""
 
     @abstractmethod
     def predicted_mask(
@@ -196,10 +209,16 @@ class Task(ABC):
         """Like the scores: 1 where the model predicts ``label``, or any class if that is None."""
 
     @abstractmethod
+    def foreground(
+        self, predictions: Sequence[Prediction], size: Size, probabilities: bool
+    ) -> Tensor:
+        """images × height × width: where the model predicts any class but the background."""
+
+    @abstractmethod
     def support(
         self, original: Prediction, label: int | None, probabilities: bool
-    ) -> Callable[[Prediction], Tensor]:
-        """Score-CAM's score: how much of ``original`` the prediction for a changed image keeps."""
+    ) -> Callable[[Sequence[Prediction]], Tensor]:
+        """Score-CAM's score: how much of ``original`` each changed image's prediction keeps."""
 
     def start_at(self, scores: Tensor, match: Match) -> Tensor:
         """Where relevance starts for the same object, if the model's scores are these instead."""

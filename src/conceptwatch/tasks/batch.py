@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -136,6 +136,13 @@ class Batch:
     as_list: bool = False
     targets: Sequence[Any] | None = None
 
+    @classmethod
+    def joined(cls, parts: Sequence[Batch]) -> Batch:
+        """For batches whose targets were read."""
+        images = [image for part in parts for image in part.images]
+        annotations = [annotation for part in parts for annotation in part.annotations]
+        return cls(images, annotations, any(part.as_list for part in parts))
+
     def __len__(self) -> int:
         return len(self.annotations)
 
@@ -158,6 +165,11 @@ class Batch:
     @property
     def device(self) -> torch.device:
         return self.images[0].device
+
+    def form(self, place: int) -> Hashable:
+        """Images of equal form can share a pass."""
+        image = self.images[place]
+        return image.shape, image.dtype, self.annotations[place].has_pixel_mask
 
     def stacked(self) -> Tensor:
         """Images of one size as a new tensor, which a model may then change in place."""

@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torchvision.ops import batched_nms, box_iou
 
+from ..batching import on_device
 from ..errors import SetupError
+from ..functional.regions import box_region
 from .base import Match, Prediction, Task
 from .batch import Annotation, Batch
 from .boxes import BoxFormat, frame_of, per_image, read_boxes
-from .detections import Detections, read_detections, torchvision_classes
-from .forms import read_images
+from .detections import Detections, on_host, read_detections, torchvision_classes
+from .forms import read_images, targets_on_host
+from .rle import Size
 
-_CONFIDENT = 0.25
+CONFIDENT = 0.25
 
 
 class Detection(Task):
@@ -60,7 +63,7 @@ class Detection(Task):
 
     def parse(self, images: Any, targets: Any) -> Batch:
         batch = read_images(images)
-        own = per_image(targets, len(batch))
+        own = per_image(targets_on_host(targets), len(batch))
         blanks = [
             replace(blank, frame=frame_of(target, blank.frame))
             for blank, target in zip(batch.annotations, own, strict=True)
@@ -70,26 +73,42 @@ class Detection(Task):
     def read_target(self, target: Any, blank: Annotation, num_classes: int | None) -> Annotation:
         return read_boxes(target, blank, self.box_format)
 
-    def decode(self, output: Any, model: nn.Module, annotation: Annotation) -> Prediction:
-        found = read_detections(output, model, annotation.frame)
-        if found.num_classes is None and self.forward is None and self.output is None:
-            return replace(found, num_classes=torchvision_classes(model))
-        return found
+    def decode(
+        self, output: Any, model: nn.Module, annotations: Sequence[Annotation]
+    ) -> list[Prediction]:
+        found = read_detections(output, model, [each.frame for each in annotations])
+        if found[0].num_classes is None and self.forward is None and self.output is None:
+            count = torchvision_classes(model)
+            return [replace(each, num_classes=count) for each in found]
+        return [*found]
 
     def match(
-        self, prediction: Prediction, annotation: Annotation, probabilities: bool
+        self,
+        predictions: Sequence[Prediction],
+        annotations: Sequence[Annotation],
+        probabilities: bool,
     ) -> list[Match]:
-        assert isinstance(prediction, Detections)
-        return _matches(prediction, annotation, self._pairs(prediction, annotation))
+        return [
+            _match(predictions[image], boxes, annotations[image], image, slot, index)
+            for image, boxes in enumerate(on_host(predictions))
+            for slot, index in self._pairs(boxes, annotations[image]).items()
+        ]
 
     def find(
-        self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
-    ) -> Match | None:
-        assert isinstance(prediction, Detections)
-        scores = self._answers(prediction, annotation, [slot])[:, 0]
-        if not (scores > 0).any():
-            return None
-        return _matches(prediction, annotation, {slot: int(scores.argmax())})[0]
+        self,
+        predictions: Sequence[Prediction],
+        annotations: Sequence[Annotation],
+        slots: Sequence[int],
+        probabilities: bool,
+    ) -> list[Match]:
+        found = []
+        for image, boxes in enumerate(on_host(predictions)):
+            own, slot = annotations[image], slots[image]
+            scores = self._answers(boxes, own, [slot])[:, 0]
+            if (scores > 0).any():
+                best = int(scores.argmax())
+                found.append(_match(predictions[image], boxes, own, image, slot, best))
+        return found
 
     def score(
         self,
@@ -109,7 +128,7 @@ class Detection(Task):
         probabilities: bool,
     ) -> Tensor:
         scores = self.score(prediction, annotation, slots, probabilities)
-        return scores >= max(self.min_score, _CONFIDENT)
+        return scores >= max(self.min_score, CONFIDENT)
 
     def shows_class(
         self, prediction: Prediction, annotation: Annotation, probabilities: bool
@@ -120,36 +139,37 @@ class Detection(Task):
 
     def predicted_label(
         self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
-    ) -> int | None:
+    ) -> Tensor:
         assert isinstance(prediction, Detections)
-        box = torch.from_numpy(annotation.boxes[slot : slot + 1]).to(prediction.corners.device)
+        box = on_device(annotation.boxes[slot : slot + 1], prediction.corners.device)
         is_there = box_iou(prediction.corners.float(), box)[:, 0] >= self.min_iou
-        scores = prediction.scores * is_there
-        return int(prediction.labels[scores.argmax()]) if (scores >= _CONFIDENT).any() else None
+        scores = pad(prediction.scores * is_there, (0, 1), value=CONFIDENT)
+        return pad(prediction.labels, (0, 1), value=-1).take(scores.argmax())
 
-    def final_boxes(self, prediction: Prediction, label: int | None) -> Detections:
-        """The boxes of ``label``, or of all classes, after the threshold and NMS."""
-        assert isinstance(prediction, Detections)
-        kept = self._kept(prediction, label)
-        scores, labels, corners = prediction.scores, prediction.labels, prediction.corners
-        return Detections(
-            scores[kept], prediction.num_classes, labels[kept], corners[kept].to(scores)
-        )
+    def final_boxes(self, predictions: Sequence[Prediction], label: int | None) -> list[Detections]:
+        """On the host: the boxes of ``label``, or of all classes, after the threshold and NMS."""
+        return [boxes.take(self._kept(boxes, label)) for boxes in on_host(predictions)]
 
     def predicted_mask(
         self, prediction: Prediction, label: int | None, probabilities: bool
     ) -> Tensor:
-        assert isinstance(prediction, Detections)
-        return torch.zeros_like(prediction.scores).index_fill(0, self._kept(prediction, label), 1)
+        kept = on_device(self._kept(on_host([prediction])[0], label), prediction.scores.device)
+        return torch.zeros_like(prediction.scores).index_fill(0, kept, 1)
+
+    def foreground(
+        self, predictions: Sequence[Prediction], size: Size, probabilities: bool
+    ) -> Tensor:
+        confident = (e.corners[e.scores >= CONFIDENT] for e in self.final_boxes(predictions, None))
+        regions = torch.stack([box_region(corners, size) for corners in confident])
+        return on_device(regions, predictions[0].scores.device)
 
     def support(
         self, original: Prediction, label: int | None, probabilities: bool
-    ) -> Callable[[Prediction], Tensor]:
+    ) -> Callable[[Sequence[Prediction]], Tensor]:
         """The mean, over the original boxes, of overlap plus score; 0 for one that is lost."""
-        before = self.final_boxes(original, label)
+        [before] = self.final_boxes([original], label)
 
-        def kept(changed: Prediction) -> Tensor:
-            after = self.final_boxes(changed, label)
+        def kept(after: Detections) -> Tensor:
             if not len(after.scores):
                 return before.scores.new_zeros(())
             same_class = before.labels[:, None] == after.labels
@@ -157,7 +177,11 @@ class Detection(Task):
             found = (overlap + after.scores[partner]).where(overlap >= self.min_iou, 0)
             return found.sum() / max(1, len(overlap))
 
-        return kept
+        def scores(changed: Sequence[Prediction]) -> Tensor:
+            values = torch.stack(list(map(kept, self.final_boxes(changed, label))))
+            return on_device(values, original.scores.device)
+
+        return scores
 
     def start_at(self, scores: Tensor, match: Match) -> Tensor:
         return detection_start(scores, match.index)
@@ -187,7 +211,7 @@ class Detection(Task):
         )
         overlap = overlap.where(overlap >= self.min_iou, 0)
         has_partner = overlap.any(1)
-        rows = overlap[has_partner].cpu().numpy()
+        rows = overlap[has_partner].numpy()
         pairs: dict[int, int] = {}
         for index, row in zip(likely[has_partner].tolist(), rows, strict=True):
             if row.any():
@@ -206,22 +230,19 @@ def _overlaps(
     return overlap * (labels[:, None] == own_labels.to(labels.device, non_blocking=True))
 
 
-def _matches(prediction: Detections, annotation: Annotation, pairs: dict[int, int]) -> list[Match]:
-    indices = list(pairs.values())
-    scores, boxes = prediction.scores[indices].tolist(), prediction.corners[indices].tolist()
-    return [
-        Match(
-            slot,
-            annotation.labels[slot],
-            score,
-            index,
-            detection_start(prediction.scores, index),
-            annotation.region(slot),
-            annotation.valid,
-            (*box,),
-        )
-        for (slot, index), score, box in zip(pairs.items(), scores, boxes, strict=True)
-    ]
+def _match(
+    prediction: Prediction,
+    boxes: Detections,
+    annotation: Annotation,
+    image: int,
+    slot: int,
+    index: int,
+) -> Match:
+    """``boxes`` is the prediction's copy on the host."""
+    label, score = annotation.labels[slot], float(boxes.scores[index])
+    start, box = detection_start(prediction.scores, index), (*boxes.corners[index].tolist(),)
+    region = annotation.region(slot)
+    return Match(image, slot, label, score, index, start, region, annotation.valid, box)
 
 
 def detection_start(scores: Tensor, index: int) -> Tensor:

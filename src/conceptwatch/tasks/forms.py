@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torchvision.tv_tensors import TVTensor, wrap
 
+from ..batching import to_host
 from ..errors import SetupError
 from .batch import Annotation, Batch
 from .rle import Mask, encode_masks
@@ -96,7 +99,9 @@ def read_images(images: Any) -> Batch:
             "give the task a batch= function."
         )
     plain = [image.as_subclass(Tensor).detach() for image in images]
-    masks = [None] * len(plain) if pixel_masks is None else pixel_masks
+    masks: Any = [None] * len(plain)
+    if pixel_masks is not None:
+        masks = to_host([mask != 0 for mask in pixel_masks])
     return Batch(plain, list(map(_blank_annotation, plain, masks)), as_list)
 
 
@@ -110,3 +115,19 @@ def _blank_annotation(image: Tensor, pixel_mask: Tensor | None) -> Annotation:
     inside = Mask.full(size) if pixel_mask is None else encode_masks(pixel_mask[None])[0]
     left, top, right, bottom = inside.bbox
     return Annotation(inside, inside, (bottom - top, right - left), pixel_mask is not None)
+
+
+def targets_on_host(targets: Any) -> Any:
+    """Read from the device at once. Masks of many planes are cheaper to encode where they are."""
+
+    def is_small(leaf: Any) -> bool:
+        if not isinstance(leaf, Tensor):
+            return False
+        return leaf.ndim < 3 or leaf.shape[0] == 1 or leaf.shape[-1] == 1 or leaf.numel() < 2**16
+
+    leaves, structure = tree_flatten(targets)
+    moved = [place for place, leaf in enumerate(leaves) if is_small(leaf)]
+    for place, copy in zip(moved, to_host([leaves[place] for place in moved]), strict=True):
+        old = leaves[place]
+        leaves[place] = wrap(copy, like=old) if isinstance(old, TVTensor) else copy
+    return tree_unflatten(leaves, structure)

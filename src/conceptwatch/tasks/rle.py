@@ -166,10 +166,11 @@ def encode_masks(planes: Tensor) -> list[Mask]:
 def encode_values(plane: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The runs of equal values in height × width, as a ``Mask`` has them, and each one's value."""
     height, width = plane.shape
-    is_first = pad(plane[:, 1:] != plane[:, :-1], (1, 0), value=True)
-    places = is_first.flatten().nonzero()[:, 0]
-    values = plane.flatten()[places].float().cpu().numpy()
-    edges = np.append(places.cpu().numpy(), height * width)
+    pixels = (plane.float() if plane.is_floating_point() else plane).cpu().numpy().ravel()
+    is_first = np.append(True, pixels[1:] != pixels[:-1])
+    is_first[::width] = True
+    edges = np.append(np.flatnonzero(is_first), height * width)
+    values = pixels[edges[:-1]].astype(np.float32)
     runs = np.stack([edges[:-1], edges[1:]], 1) + edges[:-1, None] // width
     return runs.astype(np.int32), values
 

@@ -11,15 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from ..batching import on_device, to_host
 from ..errors import SetupError
 from ..isolation import full_precision
 from .base import Match, Prediction, Task
 from .batch import Annotation, Batch
-from .forms import describe, read_images
+from .forms import describe, read_images, targets_on_host
 from .masks import read_mask
 from .rle import Size, decode_masks
 
 _AGREEMENT = 0.4
+# So many of an object's pixels say which class the model sees there.
+_VOTERS = 1024
 
 
 class Segmentation(Task):
@@ -75,13 +78,14 @@ class Segmentation(Task):
                 f"Expected one mask for each of the {len(batch)} images, but the targets are "
                 f"{describe(targets)}. Pick the masks with task=cw.Segmentation(batch=...)."
             )
+        targets = targets_on_host(list(targets))
         # Once a 1 was seen, a binary mask's other values are known not to mark the object.
         self._seen_ones = self._seen_ones or any((mask == 1).any() for mask in targets)
         blanks = [
             replace(blank, roi=self._roi_of(position, len(batch), blank.size))
             for position, blank in enumerate(batch.annotations)
         ]
-        return replace(batch, annotations=blanks, targets=list(targets))
+        return replace(batch, annotations=blanks, targets=targets)
 
     def read_target(self, target: Any, blank: Annotation, num_classes: int | None) -> Annotation:
         assert num_classes is not None
@@ -89,39 +93,52 @@ class Segmentation(Task):
             target, blank, num_classes, self.ignore_index, self.multilabel, self._seen_ones
         )
 
-    def decode(self, output: Any, model: nn.Module, annotation: Annotation) -> Prediction:
-        logits = _find_logits(output)
-        if logits.shape[2:] != annotation.size:
-            _check_stride(logits, annotation.size)
-            logits = interpolate(logits, annotation.size, mode="bilinear", align_corners=False)
-        return Prediction(logits[0], logits.shape[1])
+    def decode(
+        self, output: Any, model: nn.Module, annotations: Sequence[Annotation]
+    ) -> list[Prediction]:
+        logits, size = _find_logits(output, len(annotations)), annotations[0].size
+        if logits.shape[2:] != size:
+            _check_stride(logits, size)
+            logits = interpolate(logits, size, mode="bilinear", align_corners=False)
+        return [Prediction(scores, logits.shape[1]) for scores in logits]
 
     def match(
-        self, prediction: Prediction, annotation: Annotation, probabilities: bool
+        self,
+        predictions: Sequence[Prediction],
+        annotations: Sequence[Annotation],
+        probabilities: bool,
     ) -> list[Match]:
-        if not annotation.labels or not prediction.is_finite:
-            return []
-        device = prediction.scores.device
-        valid, starts, means = annotation.valid.to_tensor(device), [], []
-        roi = None if annotation.roi is None else annotation.roi.to(device)
-        for label in annotation.labels:
-            confidence = _confidence(prediction, label, annotation.multilabel, probabilities)
-            predicted = _predicted(prediction, label, annotation.multilabel, probabilities)
+        valid = decode_masks([each.valid for each in annotations], predictions[0].scores.device)
+        starts, means = [], []
+        for prediction, own, is_valid in zip(predictions, annotations, valid, strict=True):
+            labels, rest = own.labels, (own.multilabel, probabilities)
+            confidence = _confidence(prediction, labels, *rest)
             weights = confidence if self.weights == "confidence" else 1.0
-            starts.append(segmentation_start(predicted & valid, weights, roi))
-            means.append(confidence.where(starts[-1] > 0, torch.nan).nanmean())
+            roi = None if own.roi is None else on_device(own.roi, valid.device)
+            predicted = _predicted(prediction, labels, *rest) & is_valid
+            starts.append(segmentation_start(predicted, weights, roi))
+            means.append(confidence.where(starts[-1] > 0, torch.nan).nanmean((1, 2)))
         return [
-            _match(prediction, annotation, slot, score, starts[slot])
-            for slot, score in enumerate(torch.stack(means).tolist())
+            _match(predictions, annotations, image, slot, score, starts[image][slot])
+            for image, own in enumerate(to_host(means))
+            for slot, score in enumerate(own.tolist())
             if not math.isnan(score)
         ]
 
     def find(
-        self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
-    ) -> Match | None:
-        [score] = self.score(prediction, annotation, [slot], probabilities).tolist()
-        start = annotation.region(slot).to_tensor(prediction.scores.device)
-        return _match(prediction, annotation, slot, score, start.to(prediction.scores))
+        self,
+        predictions: Sequence[Prediction],
+        annotations: Sequence[Annotation],
+        slots: Sequence[int],
+        probabilities: bool,
+    ) -> list[Match]:
+        like, given = predictions[0].scores, list(zip(predictions, annotations, slots, strict=True))
+        scores = torch.cat([self.score(p, a, [slot], probabilities) for p, a, slot in given])
+        starts = decode_masks([a.region(slot) for _, a, slot in given], like.device).to(like)
+        return [
+            _match(predictions, annotations, image, slots[image], score, starts[image])
+            for image, score in enumerate(scores.tolist())
+        ]
 
     def score(
         self,
@@ -137,14 +154,12 @@ class Segmentation(Task):
         left, top, right, bottom = min(lefts), min(tops), max(rights), max(bottoms)
         window = replace(prediction, scores=prediction.scores[:, top:bottom, left:right])
         moved = [region.shift(-top, -left, (bottom - top, right - left)) for region in regions]
-        means = []
-        for slot, region, mask in zip(
-            slots, regions, decode_masks(moved, window.scores.device), strict=True
-        ):
-            label = annotation.labels[slot]
-            confidence = _confidence(window, label, annotation.multilabel, probabilities)
-            means.append(confidence.where(mask, 0).sum() / region.area)
-        return torch.stack(means).float()
+        masks, labels = (
+            decode_masks(moved, window.scores.device),
+            [annotation.labels[n] for n in slots],
+        )
+        confidence = _confidence(window, labels, annotation.multilabel, probabilities)
+        return (confidence.where(masks, 0).sum((1, 2)) / masks.count_nonzero((1, 2))).float()
 
     def is_detected(
         self,
@@ -154,15 +169,11 @@ class Segmentation(Task):
         probabilities: bool,
     ) -> Tensor:
         masks = [annotation.valid, *map(annotation.region, slots)]
-        valid, *regions = decode_masks(masks, prediction.scores.device)
-        counts = []
-        for slot, region in zip(slots, regions, strict=True):
-            label = annotation.labels[slot]
-            predicted = _predicted(prediction, label, annotation.multilabel, probabilities) & valid
-            counts.append(
-                torch.stack([predicted, region, predicted ^ region]).count_nonzero((1, 2))
-            )
-        said, true, wrong = torch.stack(counts).T / max(1, annotation.valid.area)
+        valid, regions = decode_masks(masks, prediction.scores.device).split([1, len(slots)])
+        labels = [annotation.labels[slot] for slot in slots]
+        predicted = _predicted(prediction, labels, annotation.multilabel, probabilities) & valid
+        counts = torch.stack([predicted, regions, predicted ^ regions]).count_nonzero((2, 3))
+        said, true, wrong = counts / max(1, annotation.valid.area)
         # Cohen's kappa: the Dice score for a small object, and 0 for a model that says one thing.
         agrees = 1 - wrong / (said + true - 2 * said * true) >= _AGREEMENT
         return torch.where((true == 0) | (true == 1), true * said >= 0.5, agrees)
@@ -174,15 +185,15 @@ class Segmentation(Task):
 
     def predicted_label(
         self, prediction: Prediction, annotation: Annotation, slot: int, probabilities: bool
-    ) -> int | None:
-        own = prediction.scores[:, annotation.region(slot).to_tensor(prediction.scores.device)]
+    ) -> Tensor:
+        pixels = on_device(annotation.region(slot).spread_pixels(_VOTERS), prediction.scores.device)
+        own = prediction.scores[:, pixels[0], pixels[1]]
         if not annotation.multilabel:
-            return int(own.argmax(0).bincount(minlength=1).argmax())
+            return (own == own.amax(0)).sum(1).argmax()
         said = (own > (0.5 if probabilities else 0.0)).float().mean(1)
-        if not said.max() > 0.5:
-            return None
         label = annotation.labels[slot]
-        return label if said[_channel(prediction, label)] > 0.5 else int(said.argmax())
+        other = torch.where(said.max() > 0.5, said.argmax(), -1)
+        return torch.where(said[_channel(prediction, label)] > 0.5, label, other)
 
     def predicted_mask(
         self, prediction: Prediction, label: int | None, probabilities: bool
@@ -197,12 +208,21 @@ class Segmentation(Task):
             scores
         )
 
+    def foreground(
+        self, predictions: Sequence[Prediction], size: Size, probabilities: bool
+    ) -> Tensor:
+        if predictions[0].num_classes == 1 or self.multilabel:
+            masks = [self.predicted_mask(each, None, probabilities).any(0) for each in predictions]
+            return torch.stack(masks)
+        return torch.stack([each.winners for each in predictions]) > 0
+
     def support(
         self, original: Prediction, label: int | None, probabilities: bool
-    ) -> Callable[[Prediction], Tensor]:
+    ) -> Callable[[Sequence[Prediction]], Tensor]:
         """The mean logit over the pixels that were predicted."""
         said = self.predicted_mask(original, label, probabilities).nonzero(as_tuple=True)
-        return lambda changed: changed.scores[said].sum() / max(1, len(said[0]))
+        count = max(1, len(said[0]))
+        return lambda changed: torch.stack([each.scores[said] for each in changed]).sum(1) / count
 
     def names(self, given: dict[int, str], num_classes: int | None) -> dict[int, str]:
         if num_classes == 1 and len(given) in (1, 2):
@@ -232,30 +252,42 @@ def _channel(prediction: Prediction, label: int) -> int:
     return label if len(prediction.scores) > 1 else 0
 
 
+def _channels(prediction: Prediction, labels: Sequence[int]) -> Tensor:
+    channels = torch.tensor([_channel(prediction, label) for label in labels], dtype=torch.long)
+    return on_device(channels, prediction.scores.device)
+
+
 def _confidence(
-    prediction: Prediction, label: int, multilabel: bool, probabilities: bool
+    prediction: Prediction, labels: Sequence[int], multilabel: bool, probabilities: bool
 ) -> Tensor:
-    """The probability of the class at each pixel, in at least float32."""
-    own = full_precision(prediction.scores[_channel(prediction, label)])
+    """classes × height × width: the probability of each, in at least float32."""
+    own = full_precision(prediction.scores[_channels(prediction, labels)])
     if probabilities:
         # The masks of several queries can add up to more.
-        return own.clamp(0, 1)
-    return own.sigmoid() if multilabel else (own - prediction.log_total).exp()
+        return own.clamp_(0, 1)
+    return own.sigmoid_() if multilabel else own.sub_(prediction.log_total).exp_()
 
 
-def _predicted(prediction: Prediction, label: int, multilabel: bool, probabilities: bool) -> Tensor:
-    channel = _channel(prediction, label)
+def _predicted(
+    prediction: Prediction, labels: Sequence[int], multilabel: bool, probabilities: bool
+) -> Tensor:
+    channels = _channels(prediction, labels)
     if multilabel:
-        return prediction.scores[channel] > (0.5 if probabilities else 0.0)
-    return prediction.winners == channel
+        return prediction.scores[channels] > (0.5 if probabilities else 0.0)
+    return prediction.winners == channels[:, None, None]
 
 
 def _match(
-    prediction: Prediction, annotation: Annotation, slot: int, score: float, start: Tensor
+    predictions: Sequence[Prediction],
+    annotations: Sequence[Annotation],
+    image: int,
+    slot: int,
+    score: float,
+    start: Tensor,
 ) -> Match:
-    label = annotation.labels[slot]
-    channel = _channel(prediction, label)
-    return Match(slot, label, score, channel, start, annotation.region(slot), annotation.valid)
+    own, label = annotations[image], annotations[image].labels[slot]
+    channel = _channel(predictions[image], label)
+    return Match(image, slot, label, score, channel, start, own.region(slot), own.valid)
 
 
 def segmentation_start(predicted: Tensor, weights: Tensor | float, roi: Tensor | None) -> Tensor:
@@ -264,16 +296,16 @@ def segmentation_start(predicted: Tensor, weights: Tensor | float, roi: Tensor |
     return start if roi is None else start * roi
 
 
-def _find_logits(output: Any) -> Tensor:
+def _find_logits(output: Any, count: int) -> Tensor:
     if isinstance(output, Mapping):
         named = [output[key] for key in ("out", "logits") if key in output]
         candidates = named or list(output.values())
     else:
         candidates = list(output) if isinstance(output, list | tuple) else [output]
     maps = [item for item in candidates if isinstance(item, Tensor) and item.ndim in (3, 4)]
-    if len(maps) != 1 or len(maps[0]) != 1 or not maps[0].is_floating_point():
+    if len(maps) != 1 or len(maps[0]) != count or not maps[0].is_floating_point():
         raise SetupError(
-            f"Cannot tell the class scores in the model's output {describe(output)} for one image. "
+            f"Cannot tell the class scores in the model's output {describe(output)}. "
             "Pick the logits (N, classes, H, W) with task=cw.Segmentation(output=lambda output: "
             "...), or name the network that returns them with model=."
         )

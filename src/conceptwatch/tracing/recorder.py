@@ -19,7 +19,9 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..isolation import HALF_PRECISION
+from .signs import is_non_negative
 from .tape import (
+    CONSTANT,
     IMAGE,
     LAYER,
     MATRIX_PRODUCTS,
@@ -30,7 +32,6 @@ from .tape import (
     Signature,
     find_nested,
     map_nested,
-    varies,
 )
 from .thrift import Thrift
 from .windows import Window
@@ -44,19 +45,32 @@ _SHAPE_ONLY = frozenset(
 )
 
 # The positions that these return are the model's choices, which a replay holds fixed.
+_POSITIONS_ONLY = frozenset({"nonzero", "torchvision::nms"})
 _CHOICES = frozenset(
     {
-        *("nonzero", "topk", "sort", "masked_select", "torchvision::nms"),
+        *("topk", "sort", "masked_select"),
         *("_unique2", "unique_dim", "unique_consecutive"),
     }
 )
 
 
-@dataclass
+_ALSO_POSTPONED = frozenset({"index", "stack", "cat", "max", "_to_copy"})
+# An operation's node can wait if its tensors are so small that keeping them costs nothing.
+_SMALL = 2**14
+# These replace all values of the tensor that they write to.
+_OVERWRITING = frozenset({"copy", "fill", "zero"})
+
+
+@dataclass(slots=True)
 class _Memory:
-    """One block of memory: the node that it now holds, and all nodes that look into it."""
+    """One block of memory: the node that it now holds, and all nodes that look into it.
+
+    ``parts`` were written since ``content``. They become one node when the memory is next read.
+    """
 
     content: Node | None = None
+    postponed: _Call | None = None
+    parts: list[Node] = field(default_factory=list)
     views: dict[Window, Node] = field(default_factory=dict)
     readers: list[Node] = field(default_factory=list)
 
@@ -66,7 +80,24 @@ class _Schema:
     name: str
     arguments: tuple[str, ...]
     written: tuple[str, ...]
-    keeps_values: bool
+    is_recorded: bool
+    is_composite: bool
+    can_wait: bool
+
+
+@dataclass(slots=True)
+class _Call:
+    function: Any
+    schema: _Schema
+    args: Any
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
+    module: str
+    result: Tensor | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return dict(zip(self.schema.arguments, self.args, strict=False), **self.kwargs)
 
 
 def operation_name(qualified: str) -> str:
@@ -77,18 +108,24 @@ def operation_name(qualified: str) -> str:
 
 @cache
 def _schema_of(function: Any) -> _Schema:
-    arguments = function._schema.arguments
+    arguments, name = function._schema.arguments, operation_name(function._schema.name)
+    keeps_values = function.is_view or torch.Tag.inplace_view in function.tags
     return _Schema(
-        name=operation_name(function._schema.name),
+        name=name,
         arguments=tuple(argument.name for argument in arguments),
         written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
-        keeps_values=function.is_view or torch.Tag.inplace_view in function.tags,
+        is_recorded=not keeps_values and name not in _SHAPE_ONLY | _POSITIONS_ONLY,
+        is_composite=function._can_decompose(),
+        can_wait=(torch.Tag.pointwise in function.tags or name in _ALSO_POSTPONED)
+        and not function._schema.is_mutable
+        and len(function._schema.returns) == 1,
     )
 
 
 def _without_halving(kwargs: Any) -> dict[str, Any]:
-    given = dict(kwargs or {})
-    return given | {"dtype": torch.float32} if given.get("dtype") in HALF_PRECISION else given
+    if kwargs and kwargs.get("dtype") in HALF_PRECISION:
+        return {**kwargs, "dtype": torch.float32}
+    return kwargs or {}
 
 
 class FullPrecision(TorchDispatchMode):
@@ -109,14 +146,25 @@ class Recorder(TorchDispatchMode):
         # Weak, so that memory is freed once neither the model nor a node holds it.
         self._memory: WeakKeyDictionary[UntypedStorage, _Memory] = WeakKeyDictionary()
         self._thrift = Thrift()
-        self._count = 0
+        self._postponed: list[_Call] = []
+        self._in_use: set[UntypedStorage] = set()
+        self.count = 0
         self._paused = 0
         self.image = self._add(image, IMAGE, {})
         self._hold(self.image)
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled while we record, and the guard against it is slow."""
+        return False
+
     def node_of(self, tensor: Tensor) -> Node:
         """The node for what ``tensor`` holds now."""
         memory = self._memory_of(tensor)
+        if memory.postponed is not None:
+            self._catch_up(memory.postponed)
+        if memory.parts:
+            self._join_parts(memory, tensor)
         if memory.content is None:
             return self._constant(tensor)
         window = Window.of(tensor)
@@ -153,49 +201,94 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = _without_halving(kwargs)
-        schema = _schema_of(function)
-        if schema.keeps_values or schema.name in _SHAPE_ONLY:
+        schema, kwargs = _schema_of(function), _without_halving(kwargs)
+        if schema.written and self._postponed:
+            self._before_write(schema, args, kwargs)
+        if torch.is_inference_mode_enabled():
+            # In the model's own inference mode, operations arrive before they are taken apart.
+            if schema.is_composite:
+                with self:
+                    return function.decompose(*args, **kwargs)
+            if schema.is_recorded:
+                with torch.inference_mode(False), torch.no_grad():
+                    return self._run(function, schema, args, kwargs)
+        if not schema.is_recorded:
             return function(*args, **kwargs)
+        return self._run(function, schema, args, kwargs)
 
-        given = dict(zip(schema.arguments, args, strict=False)) | kwargs
-        tensors = list(find_nested(given.values(), Tensor))
-        recording = not self._paused and any(map(self._follows, tensors))
-        arguments = (
-            {name: map_nested(value, Tensor, self.node_of) for name, value in given.items()}
-            if recording
-            else {}
-        )
-        overwritten = list(find_nested((given.get(name) for name in schema.written), Tensor))
-        if recording:
-            sources = filter(varies, find_nested(arguments.values(), Node))
-            self._thrift.read(schema.name, [*dict.fromkeys(sources)])
+    def _run(self, function: Any, schema: _Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+        if schema.name == "index":
+            args = args[0], _as_positions(args[1])
+        tensors = list(find_nested((*args, *kwargs.values()), Tensor))
+        is_followed = not self._paused and any(map(self._follows, tensors))
+        if not (is_followed or schema.written):
+            return function(*args, **kwargs)
+        call = _Call(function, schema, args, kwargs, tensors, self.modules[-1])
+        if schema.can_wait and all(tensor.numel() <= _SMALL for tensor in tensors):
+            return self._postpone(call)
+        overwritten = list(find_nested(map(call.given.get, schema.written), Tensor))
+        arguments = self._arguments(call) if is_followed else {}
         for tensor in overwritten:
             self._preserve(tensor)
         result = function(*args, **kwargs)
-        if recording:
-            signature = Signature(function, len(args), next(iter(schema.written), None))
-            self._record(schema.name, signature, arguments, result, tensors, overwritten)
+        if arguments:
+            self._record(call, arguments, result, overwritten)
         return result
 
+    def _postpone(self, call: _Call) -> Tensor:
+        """Most of a detector's operations work on its boxes, and never need a node."""
+        call.result = call.function(*call.args, **call.kwargs)
+        self._memory_of(call.result).postponed = call
+        self._postponed.append(call)
+        self._in_use.update([tensor.untyped_storage() for tensor in (*call.tensors, call.result)])
+        return call.result
+
+    def _catch_up(self, last: _Call) -> None:
+        """Make the node of a postponed operation, after those of the ones that it needs."""
+        waiting = [last]
+        while waiting:
+            call = waiting[-1]
+            needed = (self._memory_of(tensor).postponed for tensor in call.tensors)
+            if earlier := next(filter(None, needed), None):
+                waiting.append(earlier)
+                continue
+            assert call.result is not None
+            self._memory_of(call.result).postponed = None
+            self._record(call, self._arguments(call), waiting.pop().result, [])
+
+    def _before_write(self, schema: _Schema, args: Any, kwargs: dict[str, Any]) -> None:
+        """Postponed operations must see their tensors as they were."""
+        given = dict(zip(schema.arguments, args, strict=False), **kwargs)
+        written = find_nested(map(given.get, schema.written), Tensor)
+        if any(tensor.untyped_storage() in self._in_use for tensor in written):
+            for call in self._postponed:
+                if call.result is not None and self._memory_of(call.result).postponed is call:
+                    self._catch_up(call)
+            self._postponed, self._in_use = [], set()
+
+    def _arguments(self, call: _Call) -> dict[str, Any]:
+        given = call.given
+        if call.schema.name in _OVERWRITING and call.schema.written:
+            given["self"] = given["self"].new_zeros(()).expand_as(given["self"])
+        arguments = {key: map_nested(value, Tensor, self.node_of) for key, value in given.items()}
+        self._thrift.read(call.schema.name, _sources(arguments)[0])
+        return arguments
+
     def _record(
-        self,
-        name: str,
-        signature: Signature,
-        arguments: dict[str, Any],
-        result: Any,
-        given: list[Tensor],
-        overwritten: list[Tensor],
+        self, call: _Call, arguments: dict[str, Any], result: Any, overwritten: list[Tensor]
     ) -> None:
+        name = call.schema.name
+        signature = Signature(call.function, len(call.args), next(iter(call.schema.written), None))
         several = isinstance(result, list | tuple)
         outputs = list(find_nested([result], Tensor)) or overwritten
-        aliased = set() if overwritten else {tensor.untyped_storage() for tensor in given}
+        aliased = set() if overwritten else {tensor.untyped_storage() for tensor in call.tensors}
         for position, output in enumerate(outputs):
             discrete = not self._carries_values(output, name)
             if (discrete and name in _CHOICES) or output.untyped_storage() in aliased:
                 continue
-            own = replace(signature, output=position if several else None)
+            own = replace(signature, output=position) if several else signature
             node = self._add(output, name, arguments, own, discrete)
+            node.module = call.module
             if several and outputs[-1].dtype == torch.int64:
                 node.indices = self._constant(outputs[-1])
             self._hold(node)
@@ -213,17 +306,17 @@ class Recorder(TorchDispatchMode):
         signature: Signature | None = None,
         discrete: bool = False,
     ) -> Node:
-        sources = dict.fromkeys(find_nested(arguments.values(), Node))
-        inputs = tuple(filter(varies, sources))
+        inputs, conditions = _sources(arguments)
         node = Node(
-            tensor.detach(), operation, arguments, signature, self.modules[-1], self._count, inputs
+            tensor.detach(), operation, arguments, signature, self.modules[-1], self.count, inputs
         )
         node.discrete = discrete or not (inputs or operation == IMAGE)
-        node.conditions = tuple(source for source in sources if source.discrete)
+        node.conditions = conditions
         node.raw = operation not in WEIGHTED and all(source.raw for source in inputs)
         node.channel_axis = _channel_axis(node)
+        node.non_negative = is_non_negative(node)
         self._thrift.add(node)
-        self._count += 1
+        self.count += 1
         self._memory_of(tensor).readers.append(node)
         return node
 
@@ -234,32 +327,62 @@ class Recorder(TorchDispatchMode):
 
     def _hold(self, node: Node) -> None:
         """Make ``node`` the content of its memory, or of the part that it covers."""
-        memory, window = self._memory_of(node.tensor), node.window
-        if not window.covers_memory:
-            base = memory.content
-            whole = _whole(node.tensor) if base is None else base.window.on(node.tensor)
-            node = self._add(whole, WRITE, {"base": base, "part": node})
-        memory.content = node
-        memory.views = {node.window: node}
+        memory = self._memory_of(node.tensor)
+        if node.window.covers_memory:
+            memory.content, memory.parts, memory.views = node, [], {node.window: node}
+        else:
+            memory.parts.append(node)
+
+    def _join_parts(self, memory: _Memory, tensor: Tensor) -> None:
+        base = memory.content
+        whole = _whole(tensor) if base is None else base.window.on(tensor)
+        self._hold(self._add(whole, WRITE, {"base": base, "parts": memory.parts}))
 
     def _preserve(self, tensor: Tensor) -> None:
-        """Before a write in place, move the nodes that look into this memory to a copy."""
-        memory = self._memory_of(tensor)
+        """Before a write in place, move the nodes that it would change to a copy."""
+        memory, written = self._memory_of(tensor), Window.of(tensor)
         readers = [node for node in memory.readers if node.held is not None]
-        if readers:
+        if any(written.may_meet(node.window) for node in readers):
             copy = _whole(tensor).clone()
             for node in readers:
                 old = node.tensor
                 node.hold(copy.as_strided(old.shape, old.stride(), old.storage_offset()))
-        memory.readers = []
+            readers = []
+        memory.readers = readers
 
     def _follows(self, tensor: Tensor) -> bool:
         """Whether ``tensor`` depends on the image."""
         memory = self._memory.get(tensor.untyped_storage())
-        return memory is not None and memory.content is not None
+        return memory is not None and bool(memory.content or memory.parts or memory.postponed)
 
     def _memory_of(self, tensor: Tensor) -> _Memory:
-        return self._memory.setdefault(tensor.untyped_storage(), _Memory())
+        storage = tensor.untyped_storage()
+        if (memory := self._memory.get(storage)) is None:
+            memory = self._memory[storage] = _Memory()
+        return memory
+
+
+def _sources(arguments: dict[str, Any]) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """Those that depend on the image by their values, and those that are masks or indices."""
+    inputs: dict[Node, None] = {}
+    conditions: dict[Node, None] = {}
+    for node in find_nested(arguments.values(), Node):
+        if node.operation != CONSTANT:
+            (conditions if node.discrete else inputs)[node] = None
+    return tuple(inputs), tuple(conditions)
+
+
+def _as_positions(indices: list[Tensor | None]) -> list[Tensor | None]:
+    """PyTorch would find a mask's positions itself, and again for each use of the record."""
+    return [
+        positions
+        for index in indices
+        for positions in (
+            index.nonzero().unbind(1)
+            if index is not None and index.dtype == torch.bool and index.ndim
+            else [index]
+        )
+    ]
 
 
 def _whole(tensor: Tensor) -> Tensor:

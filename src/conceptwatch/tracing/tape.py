@@ -63,6 +63,7 @@ class Node:
     raw: bool = False
     discrete: bool = False
     conditions: tuple[Node, ...] = ()
+    non_negative: bool = False
 
     def __repr__(self) -> str:
         return f"Node({self.operation}, {tuple(self.shape)}, in {self.module!r})"
@@ -168,10 +169,10 @@ def tensors_by_key(output: Any, path: tuple[str, ...] = ()) -> dict[str, Tensor]
 
 
 def ancestry(
-    node: Node, sources: Callable[[Node], Iterable[Node]] = lambda node: node.inputs
+    *nodes: Node, sources: Callable[[Node], Iterable[Node]] = lambda node: node.inputs
 ) -> list[Node]:
-    """``node`` and all that it depends on, in the order of computation."""
-    found, waiting = {node}, [node]
+    """The nodes and all that they depend on, in the order of computation."""
+    found, waiting = set(nodes), list(nodes)
     while waiting:
         for source in sources(waiting.pop()):
             if source not in found:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """Sizes, strides and offset into a block of ``span`` elements."""
 
     shape: tuple[int, ...]
@@ -20,19 +19,26 @@ class Window:
 
     @classmethod
     def of(cls, tensor: Tensor) -> Window:
-        # The stride of an axis of length one is arbitrary and must not tell windows apart.
-        layout = zip(tensor.shape, tensor.stride(), strict=True)
-        return cls(
-            tuple(tensor.shape),
-            tuple(stride if size > 1 else 1 for size, stride in layout),
-            int(tensor.storage_offset()),
-            tensor.untyped_storage().nbytes() // tensor.element_size(),
-        )
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        if 1 in shape or 0 in shape:
+            # The stride of an axis of length one is arbitrary and must not tell windows apart.
+            strides = tuple([step if n > 1 else 1 for n, step in zip(shape, strides, strict=True)])
+        span = tensor.untyped_storage().nbytes() // tensor.element_size()
+        return cls(shape, strides, int(tensor.storage_offset()), span)
 
     @property
     def covers_memory(self) -> bool:
         """Whether it shows each element of the block exactly once."""
         return math.prod(self.shape) == self.span and not self._overlaps()
+
+    def may_meet(self, other: Window) -> bool:
+        """False if one ends before the other starts."""
+        return self.span != other.span or (self.offset < other._end and other.offset < self._end)
+
+    @property
+    def _end(self) -> int:
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((length - 1) * stride for length, stride in steps)
 
     def on(self, tensor: Tensor) -> Tensor:
         """This window into the memory of ``tensor``."""
@@ -52,11 +58,14 @@ class Window:
         if self.covers_memory:
             order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
             return batch.permute(0, *(axis + 1 for axis in order)).reshape(len(batch), self.span)
-        memory = batch.new_zeros(len(batch), self.span)
+        return self.add_to(batch.new_zeros(len(batch), self.span), batch)
+
+    def add_to(self, memory: Tensor, batch: Tensor) -> Tensor:
+        """``memory += spread(batch)``, at the cost of the window alone."""
         if self._overlaps():
             places = self.on(torch.arange(self.span, device=batch.device))
             return memory.index_add_(1, places.flatten(), batch.flatten(1))
-        self.read(memory).copy_(batch)
+        self.read(memory).add_(batch)
         return memory
 
     def _overlaps(self) -> bool:

@@ -24,15 +24,17 @@ class Probe:
         recipe = Recipe(rule if isinstance(rule, cw.Rule) else cw.Rule(rule))
         frozen = FrozenModel(model, cw.Segmentation(), x.device)
         with isolated(x.device):
-            recording = record_function(frozen, x[0], lambda image: model(image[None]), ["1"])
+            recording = record_function(frozen, x, model, ["1"])
             self.output = recording.output
             scores = recording.recorder.node_of(self.output)
-            self.graph = Graph(scores, recording.recorder.image, recipe)
+            self.graph = Graph([scores], recording.recorder.image, recipe)
         self.source = recording.calls["1"][0][""].index
 
     def backward(self, batch):
         with torch.no_grad():
-            return dict(self.graph.backward({self.graph.scores: batch}, [self.source]))[self.source]
+            return dict(self.graph.backward({self.graph.outputs[0]: batch}, [self.source]))[
+                self.source
+            ]
 
 
 def contributions(linear, x):
@@ -79,10 +81,10 @@ def assert_rule(operation, rule, x, mixing=False, formula_for=None):
 def assert_jvp_is_transpose(probe, x):
     graph = probe.graph
     relevance = torch.rand(2, *probe.output.shape, dtype=torch.float64)
-    masks = torch.rand(2, *x.shape[1:], dtype=torch.float64)
+    masks = torch.rand(2, *x.shape, dtype=torch.float64)
     with torch.no_grad():
-        [(_, at_image)] = graph.backward({graph.scores: relevance}, [graph.image])
-        [(_, shares)] = graph.jvp(masks, [graph.scores])
+        [(_, at_image)] = graph.backward({graph.outputs[0]: relevance}, [graph.image])
+        [(_, shares)] = graph.jvp(masks, [graph.outputs[0]])
     assert at_image.min() >= 0
     torch.testing.assert_close(
         (at_image * masks).flatten(1).sum(1), (relevance * shares).reshape(2, -1).sum(1)

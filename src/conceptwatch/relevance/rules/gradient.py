@@ -8,9 +8,13 @@ from .derivative import Derivative
 from .elementwise import Scaled
 from .mixing import batch_norm_terms
 from .registry import RULES
-from .routing import Linear
+from .routing import Linear, move_within_images
 from .step import Step
 from .weighted import read_layer
+
+_ONLY_MOVING = frozenset(
+    {"upsample_nearest2d", "max_pool2d_with_indices", "index", "topk", "sort", "max"}
+)
 
 
 def gradient_step(node: Node, recipe: Recipe) -> Step:
@@ -21,9 +25,13 @@ def gradient_step(node: Node, recipe: Recipe) -> Step:
     if node.inputs == (node.first,) and (terms := batch_norm_terms(node)):
         scale = terms[0].view(-1, *[1] * (len(node.shape) - 2))
         return Scaled(node, node.inputs, lambda: [scale])
+    if node.operation == "add" and node.arguments.get("alpha", 1) == 1 and len(node.inputs) == 2:
+        return Scaled(node, node.inputs)
+    if node.operation == "upsample_bilinear2d":
+        return move_within_images(node, recipe)
     if node.operation == "relu":
         is_active = node.tensor > 0
         return Scaled(node, node.inputs, lambda: [is_active])
-    if node.operation == "upsample_nearest2d":
+    if node.operation in _ONLY_MOVING:
         return RULES[node.operation](node, recipe)
     return Derivative(node, recipe)

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .step import broadcast_batch, sum_batch_to
-
 
 def channels_last(batch: Tensor) -> Tensor:
     """The layout in which convolutions run without reordering their data."""
@@ -94,18 +92,6 @@ WeightedMap = Convolution | MatrixProduct
 
 
 @dataclass(frozen=True)
-class Broadcast:
-    source_shape: Sequence[int]
-    shape: Sequence[int]
-
-    def apply(self, batch: Tensor) -> Tensor:
-        return broadcast_batch(batch, self.shape)
-
-    def transpose(self, batch: Tensor) -> Tensor:
-        return sum_batch_to(batch, self.source_shape)
-
-
-@dataclass(frozen=True)
 class Operation:
     """Any linear operation of one tensor; autograd supplies the transpose.
 
@@ -129,4 +115,4 @@ class Operation:
 
 
 #: Each has ``apply`` and ``transpose``.
-LinearMap = Convolution | MatrixProduct | Broadcast | Operation
+LinearMap = Convolution | MatrixProduct | Operation

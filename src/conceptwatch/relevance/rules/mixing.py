@@ -9,46 +9,44 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ...batching import on_device
 from ...tracing.tape import BATCH_NORMS, Node, value_of, varies
 from ..recipe import Recipe, Rule
 from .elementwise import Scaled, times
-from .maps import Broadcast, LinearMap, Operation, channels_last
-from .proportional import Proportional, Split, Term, by_sign, split, total
+from .maps import LinearMap, Operation, channels_last
+from .proportional import Proportional, Split, Term, by_sign, positive_split, split, total
 from .registry import rule_for
-from .step import Step
+from .step import Step, as_divisor
 
 
-def mixture(terms: Sequence[Term], bias: Tensor | None, rule: Rule) -> list[Split]:
-    """The splits of ``Σ terms + bias``."""
+def mixture(term: Term, rule: Rule) -> list[Split]:
+    """The splits of one term."""
     if rule.name == "epsilon":
-        return [split(terms, bias, rule.epsilon)]
-    every = [term.values for term in terms] + ([] if bias is None else [bias])
-    if rule.name == "zplus" and all(values.amin() >= 0 for values in every):
-        return [split(terms, bias)]
+        return [split([term], None, rule.epsilon)]
+    if rule.name == "zplus" and not term.is_signed:
+        return [positive_split([term])]
 
-    def favouring(sign: int) -> tuple[list[Term], Tensor]:
-        def count(values: Tensor) -> Tensor:
-            agreeing = values.clamp(min=0) if sign > 0 else values.clamp(max=0)
-            return agreeing if rule.name == "zplus" else values + rule.gamma * agreeing
+    def favouring(agreeing: Tensor) -> tuple[list[Term], Tensor]:
+        values = agreeing if rule.name == "zplus" else term.values + rule.gamma * agreeing
+        counted = [replace(term, values=values)]
+        return counted, total(counted)
 
-        counted = [replace(term, values=count(term.values)) for term in terms]
-        return counted, total(counted, None if bias is None else count(bias))
-
-    return by_sign(*favouring(1), *favouring(-1), 0.0 if rule.name == "zplus" else rule.epsilon)
+    up, down = favouring(term.values.clamp(min=0)), favouring(term.values.clamp(max=0))
+    return by_sign(*up, *down, 0.0 if rule.name == "zplus" else rule.epsilon)
 
 
 def mix(node: Node, source: Node, linear: LinearMap, rule: Rule) -> Step:
-    values, raw = source.tensor, node.raw
+    values, raw, is_signed = source.tensor, node.raw, not source.non_negative
 
     def splits() -> list[Split]:
         if raw:
-            return [split([Term(torch.ones_like(values), linear)])]
-        return mixture([Term(channels_last(values[None])[0], linear)], None, rule)
+            return [positive_split([Term(torch.ones_like(values), linear)])]
+        return mixture(Term(channels_last(values[None])[0], linear, 0, is_signed), rule)
 
     return Proportional([source], splits)
 
@@ -95,7 +93,9 @@ def _sum(node: Node, recipe: Recipe) -> Step:
             weights.append(sign)
         else:
             like = node.like
-            bias = sign * torch.as_tensor(value_of(operand), dtype=like.dtype, device=like.device)
+            bias = sign * on_device(
+                torch.as_tensor(value_of(operand), dtype=like.dtype), like.device
+            )
     rule = recipe.rule
     if rule.sums == "norm" and bias is None:
         rule = replace(rule, name="epsilon")
@@ -136,20 +136,26 @@ def _summation(
         whole = [source for source in sources if source.shape == node.shape] or sources
         return Scaled(node, whole, lambda: [1 / len(whole)] * len(whole))
     operands = [source.tensor for source in sources]
-    return Scaled(node, sources, partial(_shares, operands, weights, bias, node.shape, rule))
+    return Scaled(node, sources, partial(_shares, operands, weights, bias, rule))
 
 
 def _shares(
     operands: Sequence[Tensor],
     weights: Sequence[Tensor | float],
     bias: Tensor | None,
-    shape: Sequence[int],
     rule: Rule,
 ) -> list[Tensor]:
-    terms = [
-        Term(times(weight, operand), Broadcast(operand.shape, shape))
-        for operand, weight in zip(operands, weights, strict=True)
-    ]
-    splits = mixture(terms, bias, rule)
-    parts = ([each.terms[i].values * each.gain for each in splits] for i in range(len(terms)))
-    return [channels_last(reduce(Tensor.add_, own)) for own in parts]
+    """Each operand's share of a sum of two terms, of which one can be the bias."""
+    terms = list(map(times, weights, operands)) + ([] if bias is None else [bias])
+    result = terms[0] + terms[1]
+    if rule.name == "zplus":
+        # Where the signs differ, the larger term has a quotient over 1 and the other under 0.
+        shares = [(term / result).clamp_(0, 1).nan_to_num_(0) for term in terms[: len(operands)]]
+    else:
+        if rule.name == "gamma":
+            agreeing = [torch.where(result > 0, t.clamp(min=0), t.clamp(max=0)) for t in terms]
+            terms = [term + rule.gamma * own for term, own in zip(terms, agreeing, strict=True)]
+            result = terms[0] + terms[1]
+        divisor = as_divisor(result, rule.epsilon)
+        shares = [term / divisor for term in terms[: len(operands)]]
+    return [channels_last(share[None]) for share in shares]

@@ -13,35 +13,49 @@ import torch
 from torch import Tensor
 
 from ...tracing.tape import Node
-from .maps import LinearMap
-from .step import Step, inverse
+from .maps import Convolution, LinearMap
+from .step import Step, as_divisor
 
 
 @dataclass(frozen=True)
 class Term:
-    """The contributions ``z_ij = values_i · map_ij`` of one source."""
+    """The contributions ``z_ij = values_i · map_ij`` of one source.
+
+    Unless ``is_signed``, the values are known to be 0 or more.
+    """
 
     values: Tensor
     map: LinearMap
     source: int = 0
+    is_signed: bool = True
 
 
 @dataclass(frozen=True)
 class Split:
-    """Terms that share one denominator. ``gain`` is its inverse, 0 where the split is not used."""
+    """Terms that share one ``divisor``, which is infinite where the split is not used."""
 
     terms: Sequence[Term]
-    gain: Tensor
+    divisor: Tensor
 
 
 def total(terms: Sequence[Term], bias: Tensor | None = None) -> Tensor:
-    """``z_j``, with one row."""
-    summed = reduce(torch.add, (term.map.apply(term.values[None]) for term in terms))
-    return summed if bias is None else summed + bias
+    """``z_j`` as a new tensor, with one row."""
+    first, *others = terms
+    if bias is not None and isinstance(first.map, Convolution):
+        summed = first.map.apply(first.values[None], bias.flatten())
+    else:
+        summed = first.map.apply(first.values[None])
+        summed = summed if bias is None else summed.add_(bias)
+    return reduce(Tensor.add_, (term.map.apply(term.values[None]) for term in others), summed)
 
 
-def split(terms: Sequence[Term], bias: Tensor | None = None, epsilon: float = 0.0) -> Split:
-    return Split(terms, inverse(total(terms, bias), epsilon))
+def split(terms: Sequence[Term], bias: Tensor | None, epsilon: float) -> Split:
+    return Split(terms, as_divisor(total(terms, bias), epsilon))
+
+
+def positive_split(terms: Sequence[Term], bias: Tensor | None = None) -> Split:
+    """For contributions that are all 0 or more."""
+    return Split(terms, as_divisor(total(terms, bias), is_signed=False))
 
 
 def by_sign(
@@ -50,13 +64,13 @@ def by_sign(
     """One split for positive results and one for the rest. ``up + down`` has the result's sign."""
     is_positive = up + down > 0
     return [
-        Split(upward, inverse(up, epsilon).mul_(is_positive)),
-        Split(downward, inverse(down, epsilon).mul_(~is_positive)),
+        Split(upward, as_divisor(up, epsilon).masked_fill_(~is_positive, torch.inf)),
+        Split(downward, as_divisor(down, epsilon).masked_fill_(is_positive, torch.inf)),
     ]
 
 
 class Proportional(Step):
-    """Denominators are computed on first use, and then shared by all objects of the image.
+    """Denominators are computed on first use, and then shared by all objects.
 
     The terms' maps must return new tensors, which are then changed in place.
     """
@@ -74,7 +88,7 @@ class Proportional(Step):
     def backward(self, relevance: Tensor) -> list[Tensor]:
         parts: list[list[Tensor]] = [[] for _ in self.sources]
         for each in self._splits:
-            per_unit = each.gain * relevance
+            per_unit = relevance / each.divisor
             for term in each.terms:
                 parts[term.source].append(term.map.transpose(per_unit).mul_(term.values))
         return [reduce(Tensor.add_, part) for part in parts]
@@ -83,5 +97,5 @@ class Proportional(Step):
         parts = []
         for each in self._splits:
             terms = (term.map.apply(term.values * shares[term.source]) for term in each.terms)
-            parts.append(reduce(Tensor.add_, terms).mul_(each.gain))
+            parts.append(reduce(Tensor.add_, terms).div_(each.divisor))
         return reduce(Tensor.add_, parts)

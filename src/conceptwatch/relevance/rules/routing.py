@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...tracing.tape import VIEW, WRITE, Node, varies
+from ...tracing.tape import VIEW, WRITE, Node, map_nested, varies
 from ..recipe import Recipe
 from .derivative import Derivative
 from .maps import LinearMap, Operation
@@ -15,15 +15,60 @@ from .registry import no_rule, rule_for
 from .step import Step
 
 
-@rule_for("index", "_unsafe_index", "index_select", "gather", "masked_select", "take")
+@rule_for("_unsafe_index", "index_select", "masked_select", "take")
 @rule_for("where", "masked_fill", "index_fill", "index_copy", "masked_scatter", "tril", "triu")
 @rule_for("stack", "repeat", "flip", "roll", "rot90", "im2col", "constant_pad_nd")
-@rule_for("topk", "sort", "max", "min", "amax", "amin", "maximum", "minimum", "median")
+@rule_for("amax", "amin", "maximum", "minimum", "median")
 @rule_for("slice_scatter", "select_scatter", "max_unpool2d", "torchvision::roi_pool")
 @rule_for("max_pool3d_with_indices", "adaptive_max_pool3d")
 def route(node: Node, recipe: Recipe) -> Step:
     """For an operation in which each output value is a copy of one input value, or a constant."""
     return Derivative(node, recipe)
+
+
+@rule_for("index")
+class _Index(Step):
+    def __init__(self, node: Node, recipe: Recipe) -> None:
+        super().__init__([node.first])
+        self._indices = map_nested(
+            node.arguments["indices"], Node, lambda each: recipe.copy_of(each.tensor)
+        )
+
+    def backward(self, relevance: Tensor) -> list[Tensor]:
+        spread = relevance.new_zeros(len(relevance), *self.source_shapes[0])
+        rows_last = spread.movedim(0, -1)
+        torch.ops.aten.index_put_.default(rows_last, self._indices, relevance.movedim(0, -1), True)
+        return [spread]
+
+    def jvp(self, shares: list[Tensor]) -> Tensor:
+        return torch.ops.aten.index.Tensor(shares[0].movedim(0, -1), self._indices).movedim(-1, 0)
+
+
+class _Gather(Step):
+    """``chosen`` has the places along one axis, and as many axes as the source."""
+
+    def __init__(self, source: Node, axis: int, chosen: Tensor, shape: Sequence[int]) -> None:
+        super().__init__([source])
+        self._axis, self._chosen, self._shape = axis + 1, chosen, shape
+
+    def backward(self, relevance: Tensor) -> list[Tensor]:
+        chosen = self._chosen.expand(len(relevance), *self._chosen.shape)
+        spread = relevance.new_zeros(len(relevance), *self.source_shapes[0])
+        return [spread.scatter_add_(self._axis, chosen, relevance.reshape(chosen.shape))]
+
+    def jvp(self, shares: list[Tensor]) -> Tensor:
+        chosen = self._chosen.expand(len(shares[0]), *self._chosen.shape)
+        return shares[0].gather(self._axis, chosen).view(len(chosen), *self._shape)
+
+
+@rule_for("topk", "sort", "max", "min", "gather")
+def _choice(node: Node, recipe: Recipe) -> Step:
+    indices, source = node.arguments.get("index", node.indices), node.first
+    if indices is None or not source.shape or node.inputs != (source,):
+        return route(node, recipe)
+    axis, chosen = node.arguments.get("dim", -1) % len(source.shape), indices.tensor.clone()
+    dropped = len(node.shape) < len(source.shape)
+    return _Gather(source, axis, chosen.unsqueeze(axis) if dropped else chosen, node.shape)
 
 
 @rule_for("index_put", "_index_put_impl", "scatter")
@@ -51,51 +96,55 @@ class Linear(Step):
 @rule_for(*(f"_upsample_nearest_exact{n}d" for n in "123"))
 @rule_for(*(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in "123"))
 @rule_for("pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
-def _move_within_images(node: Node, recipe: Recipe) -> Step:
+def move_within_images(node: Node, recipe: Recipe) -> Step:
     source = node.first
     return Linear(source, Operation(node.bind([source], recipe.copy_of), source.shape, True))
 
 
 @rule_for(VIEW)
-class _View(Step):
+class View(Step):
+    """``window`` lies in the memory of ``base``."""
+
     structural = True
 
     def __init__(self, node: Node, recipe: Recipe) -> None:
         super().__init__(node.inputs)
-        self._view, self._base = node.window, node.inputs[0].window
+        self.window, self.base = node.window, node.inputs[0].window
 
     def backward(self, relevance: Tensor) -> list[Tensor]:
-        return [self._base.read(self._view.spread(relevance))]
+        return [self.base.read(self.window.spread(relevance))]
 
     def jvp(self, shares: list[Tensor]) -> Tensor:
-        return self._view.read(self._base.spread(shares[0]))
+        return self.window.read(self.base.spread(shares[0]))
 
 
 @rule_for(WRITE)
 class _Write(Step):
-    """An assignment to a part of a tensor. The sources are that part and the earlier whole."""
+    """Assignments to parts of a tensor. The sources are the earlier whole and those parts."""
 
     selective = True
 
     def __init__(self, node: Node, recipe: Recipe) -> None:
-        part, base = node.arguments["part"], node.arguments["base"]
-        super().__init__([part, base] if varies(base) else [part])
-        self._part, self._whole = part.window, node.window
+        base, self._whole = node.arguments["base"], node.window
+        super().__init__([each for each in (base, *node.arguments["parts"]) if varies(each)])
+        self._has_base = varies(base)
+        self._parts = [(part.window, varies(part)) for part in node.arguments["parts"]]
 
     def backward(self, relevance: Tensor) -> list[Tensor]:
-        memory = self._whole.spread(relevance).contiguous()
-        parts = [self._part.read(memory)]
-        if len(self.sources) > 1:
-            rest = memory.clone()
-            self._part.read(rest).zero_()
-            parts.append(self._whole.read(rest))
-        return parts
+        memory = self._whole.spread(relevance).clone(memory_format=torch.contiguous_format)
+        found = []
+        for window, is_source in reversed(self._parts):
+            if is_source:
+                found.append(window.read(memory).clone())
+            window.read(memory).zero_()
+        return [self._whole.read(memory)] * self._has_base + found[::-1]
 
     def jvp(self, shares: list[Tensor]) -> Tensor:
-        if len(shares) == 1:
-            return self._whole.read(self._part.spread(shares[0]))
-        memory = self._whole.spread(shares[1]).clone(memory_format=torch.contiguous_format)
-        self._part.read(memory).copy_(shares[0])
+        memory, waiting = shares[0].new_zeros(len(shares[0]), self._whole.span), iter(shares)
+        if self._has_base:
+            self._whole.add_to(memory, next(waiting))
+        for window, is_source in self._parts:
+            window.read(memory).copy_(next(waiting) if is_source else 0)
         return self._whole.read(memory)
 
 

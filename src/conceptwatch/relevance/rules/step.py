@@ -48,10 +48,12 @@ def sum_batch_to(batch: Tensor, shape: Sequence[int]) -> Tensor:
     return batch.sum_to_size(len(batch), *[1] * missing, *shape).reshape(len(batch), *shape)
 
 
-def inverse(denominator: Tensor, epsilon: float = 0.0) -> Tensor:
-    """1 / (z + ε·sign z), and 0 where nothing contributed, so that a blank map stays blank."""
+def as_divisor(total: Tensor, epsilon: float = 0.0, is_signed: bool = True) -> Tensor:
+    """z + ε·sign z, in place. Infinite where nothing contributed, so that a blank map stays so."""
     if epsilon:
-        denominator = torch.where(denominator < 0, denominator - epsilon, denominator + epsilon)
-    # The bound leaves room to multiply by relevance without overflow.
-    largest = torch.finfo(denominator.dtype).max ** 0.75
-    return torch.hardshrink(denominator, 1 / largest).reciprocal_().nan_to_num_(torch.nan, 0.0, 0.0)
+        total.add_(torch.full_like(total, epsilon).masked_fill_(total < 0, -epsilon))
+    # The bound leaves room to divide relevance without overflow.
+    least = torch.finfo(total.dtype).max ** -0.75
+    if is_signed:
+        return total.masked_fill_(total.abs() <= least, torch.inf)
+    return torch.threshold_(total, least, torch.inf)

@@ -13,7 +13,7 @@ from ...tracing.tape import MATRIX_PRODUCTS, WEIGHTED, Node, value_of, varies
 from ..recipe import Recipe
 from .maps import Convolution, MatrixProduct, WeightedMap, channels_last
 from .parts import parts_of
-from .proportional import Proportional, Split, Term, by_sign, split, total
+from .proportional import Proportional, Split, Term, by_sign, positive_split, split, total
 from .step import Step
 
 
@@ -88,7 +88,9 @@ def weighted_step(layer: WeightedLayer, recipe: Recipe) -> Step:
             layer.scale,
             lambda: part.kernel(modify(part.map.scaled(layer.scale))),
         )
-        return Term(part.source.tensor, part.with_kernel(kernel), place)
+        return Term(
+            part.source.tensor, part.with_kernel(kernel), place, not part.source.non_negative
+        )
 
     def terms(purpose: str, modify: Callable[[Tensor], Tensor]) -> list[Term]:
         return [term(place, purpose, modify) for place in range(len(parts))]
@@ -99,7 +101,7 @@ def weighted_step(layer: WeightedLayer, recipe: Recipe) -> Step:
         negative = [
             term(place, "negative", lambda weight: weight.clamp_(max=0))
             for place, part in enumerate(parts)
-            if _has_negatives(part.source)
+            if not part.source.non_negative
         ]
         splits = partial(z_plus, terms("positive", Tensor.relu_), negative, layer.bias)
     elif rule.name == "gamma":
@@ -126,10 +128,11 @@ def gamma(
     """Equation A.3. ``raised`` has the weights w + γw⁺, ``lowered`` w + γw⁻."""
     upward, downward = [], []
     for high, low in zip(raised, lowered, strict=True):
-        above, below = high.values.clamp(min=0), high.values.clamp(max=0)
+        above = high.values.clamp(min=0) if high.is_signed else high.values
         upward.append(replace(high, values=above))
         downward.append(replace(low, values=above))
-        if below.any():
+        if high.is_signed:
+            below = high.values.clamp(max=0)
             upward.append(replace(low, values=below))
             downward.append(replace(high, values=below))
     up = total(upward, None if bias is None else bias + strength * bias.clamp(min=0))
@@ -140,24 +143,17 @@ def gamma(
 def z_plus(positive: Sequence[Term], negative: Sequence[Term], bias: Tensor | None) -> list[Split]:
     """Equation A.4. A positive bias counts as a contribution and keeps its share.
 
-    ``positive`` has the weights w⁺ for each source, and ``negative`` w⁻ for those with such values.
+    ``positive`` has the weights w⁺ for each source, and ``negative`` w⁻ for the signed ones.
     """
-    signed = {term.source for term in negative}
-    terms = [
-        replace(t, values=t.values.clamp(min=0)) if t.source in signed else t for t in positive
-    ]
+    terms = [replace(t, values=t.values.clamp(min=0)) if t.is_signed else t for t in positive]
     terms += [replace(term, values=term.values.clamp(max=0)) for term in negative]
-    return [split(terms, None if bias is None else bias.clamp(min=0))]
+    return [positive_split(terms, None if bias is None else bias.clamp(min=0))]
 
 
 def flat(ones: Term) -> list[Split]:
     """Equation A.5, for the first layer."""
-    even = split([replace(ones, values=torch.ones_like(ones.values))])
+    even = positive_split([replace(ones, values=torch.ones_like(ones.values))])
     if isinstance(ones.map, Convolution):
         # All output channels have as many inputs, and this is often the largest layer.
-        return [replace(even, gain=even.gain[:, :, :1].clone())]
+        return [replace(even, divisor=even.divisor[:, :, :1].clone())]
     return [even]
-
-
-def _has_negatives(node: Node) -> bool:
-    return node.operation != "relu" and 0 not in node.shape and bool(node.tensor.amin() < 0)

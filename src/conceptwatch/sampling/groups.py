@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from ..sampling.sample import ImageInfo
+from .sample import ImageInfo
 
 # Two thumbnails show one scene if half of their cells agree within this share of the range.
 _AGREEMENT = 0.02
