@@ -7,7 +7,8 @@ from .errors import BiasCheckError, NoRuleError, SetupError
 
 if TYPE_CHECKING:
     from . import cam, functional
-    from .bias import Verdict, audit, flip_concepts, perturb_backgrounds, swap_backgrounds
+    from .auditing import AuditResult, audit
+    from .bias import Verdict, flip_concepts, perturb_backgrounds, swap_backgrounds
     from .callbacks import CAMMonitor, ContextBiasMonitor, FaithfulnessMonitor
     from .faithfulness import flip_curves
     from .metrics import (
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
     from .relevance import Explanation, Object, Rule, explain, register_rule
     from .tasks import Detection, Segmentation
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
+    "AuditResult",
     "BackgroundSensitivity",
     "BiasCheckError",
     "CAMIoU",
@@ -58,7 +60,8 @@ _HOMES = {
     **dict.fromkeys(["CAMIoU", "ConceptComplexity", "ConceptFaithfulness"], "metrics"),
     "flip_curves": "faithfulness",
     **dict.fromkeys(["BackgroundSensitivity", "ContextReliance", "ContextScore"], "metrics"),
-    **dict.fromkeys(["Verdict", "audit", "swap_backgrounds"], "bias"),
+    **dict.fromkeys(["Verdict", "swap_backgrounds"], "bias"),
+    **dict.fromkeys(["AuditResult", "audit"], "auditing"),
     **dict.fromkeys(["flip_concepts", "perturb_backgrounds"], "bias"),
     **dict.fromkeys(["Detection", "Segmentation"], "tasks"),
     **dict.fromkeys(["Explanation", "Object", "Rule", "explain", "register_rule"], "relevance"),

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from fsspec.core import url_to_fs
 
+from .. import __version__
 from .decision import Criteria
 from .verdict import Verdict
 
@@ -35,20 +36,21 @@ class SwapRow(NamedTuple):
     foreign: float
 
 
-def unused_path(folder: str, stage: str, step: int) -> str:
-    """So that no report is overwritten."""
+def unused_path(folder: str, stem: str) -> str:
+    """For a report, so that neither it nor the files beside it overwrite anything."""
     system, root = url_to_fs(folder)
-    stem = f"bias-{stage}-step-{step}"
-    names = (f"{stem}.json" if number == 1 else f"{stem}-{number}.json" for number in count(1))
-    return next(f"{folder}/{name}" for name in names if not system.exists(f"{root}/{name}"))
+    stems = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    free = (s for s in stems if not any(system.exists(f"{root}/{s}.{k}") for k in ("json", "html")))
+    return f"{folder}/{next(free)}.json"
 
 
 def write_report(
     path: str, run: Mapping[str, Any], criteria: Criteria, verdicts: Sequence[Verdict]
 ) -> None:
-    """``run`` has the stage, epoch and step."""
+    """``run`` has the stage, epoch, step and checkpoint."""
     report = {
         "format_version": FORMAT_VERSION,
+        "conceptwatch": __version__,
         **run,
         **asdict(criteria),
         "classes": [_finite(asdict(verdict)) | {"message": str(verdict)} for verdict in verdicts],
@@ -56,13 +58,11 @@ def write_report(
     write_file(path, json.dumps(report, indent=1, allow_nan=False).encode())
 
 
-def write_swaps(report_path: str, rows: Sequence[SwapRow]) -> str:
-    """Beside the report. Returns the file's path."""
-    path, text = f"{posixpath.splitext(report_path)[0]}.csv", io.StringIO()
+def write_swaps(path: str, rows: Sequence[SwapRow]) -> None:
+    text = io.StringIO()
     csv.writer(text).writerows([SwapRow._fields, *(map(_cell, row) for row in rows)])
     # With the mark, spreadsheets read it as UTF-8.
     write_file(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
-    return path
 
 
 def write_file(path: str, content: bytes) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ..bias.measurement import BiasMeasurement
 from ..bias.verdict import Verdict, alerts_among
@@ -29,9 +30,12 @@ def bias_summaries(
             suspects = [v for v in undecided_among(verdicts) if v.reliance > criteria.threshold]
             shown = alerts_among(verdicts)[:MOST_PICTURED] + suspects[:_SUSPECTS]
             for verdict, evidence in zip(shown, measured.evidence(shown), strict=True):
-                add_evidence(summaries, verdict, evidence, measured.responses.get(verdict.key, ()))
+                responses = measured.responses.get(verdict.key, ())
+                summaries.drawings.append(
+                    partial(add_evidence, summaries, verdict, evidence, responses)
+                )
         for found, atlas in measured.atlases(pictured):
-            add_atlas(summaries, found, atlas)
+            summaries.drawings.append(partial(add_atlas, summaries, found, atlas))
     summaries.lines += measured.notes
     if measured.settings.method is not None:
         add_concepts(summaries, measured.classes(CHARTED_CONCEPTS), measured.notes)

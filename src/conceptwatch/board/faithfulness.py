@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,11 +16,29 @@ from ..tasks.names import listed
 from .summaries import Summaries
 from .text import markdown, markdown_table, printable, score, tag
 
+_SENTENCES = {
+    "faithful": "{ranking} ranks the concepts of {layers} faithfully",
+    "too few objects to know": "too few objects to know whether {ranking} is faithful in {layers}. "
+    "Raise objects=",
+    "no better than random": "{ranking} ranks the concepts of {layers} no better than random",
+}
+
 
 def add_faithfulness(
     summaries: Summaries, layers: Sequence[LayerFaithfulness], ranking: str
 ) -> None:
-    rows = [["layer", "objects", "flipping", "margin", "insertion", "margin", "concepts for 80%"]]
+    rows = [
+        [
+            "layer",
+            "objects",
+            "flipping",
+            "margin",
+            "insertion",
+            "margin",
+            "concepts for 80%",
+            "finding",
+        ]
+    ]
     for layer in layers:
         figures = {tag("complexity", layer.name, k): v for k, v in layer.complexity.items()}
         cells = [layer.name, str(len(layer.curves))]
@@ -32,9 +51,9 @@ def add_faithfulness(
         summaries.scalars |= {
             name: value for name, value in figures.items() if math.isfinite(value)
         }
-        rows.append([*cells, score(layer.complexity["share"])])
+        rows.append([*cells, score(layer.complexity["share"]), layer.finding])
         if len(layer.curves):
-            summaries.pictures[tag("faithfulness", layer.name)] = curve_picture(layer, ranking)
+            summaries.drawings.append(partial(_add_picture, summaries, layer, ranking))
     charts = [_chart(layer) for layer in layers if len(layer.curves)]
     summaries.parts["curves"] = {"ranking": ranking, "layers": charts}
     measured = [layer for layer in layers if math.isfinite(layer.flipping["margin"])]
@@ -49,11 +68,9 @@ def add_faithfulness(
         notes.append(
             f"no faithfulness margin for {idle}: flipping all its concepts changes nothing"
         )
-    if weak := listed([layer.name for layer in measured if not layer.beats_random]):
-        notes.append(
-            f"{ranking} ranks the concepts of {weak} no better than random, as far as the sampled "
-            "objects show. Try more objects" + ', or rule="epsilon"' * (ranking != "epsilon")
-        )
+    for finding, sentence in _SENTENCES.items():
+        if names := listed([layer.name for layer in measured if layer.finding == finding]):
+            notes.append(sentence.format(ranking=ranking, layers=names))
     summaries.lines += notes
     meaning = f"Normalised areas for {ranking}, their margins over random, and standard errors."
     table = [markdown(meaning), markdown_table(rows)] if layers else []
@@ -78,10 +95,11 @@ def _chart(layer: LayerFaithfulness) -> dict[str, object]:
             "error": error[:, place, counts].tolist(),
         }
         chart[mode] = {**figures, **curves}
-    return chart | {"complexity": layer.complexity, "beats_random": layer.beats_random}
+    found = {"beats_random": layer.beats_random, "finding": layer.finding}
+    return chart | found | {"complexity": layer.complexity}
 
 
-def curve_picture(layer: LayerFaithfulness, ranking: str) -> Image.Image:
+def _add_picture(summaries: Summaries, layer: LayerFaithfulness, ranking: str) -> None:
     from matplotlib.backends.backend_agg import FigureCanvasAgg  # slow to import
     from matplotlib.figure import Figure
 
@@ -101,4 +119,5 @@ def curve_picture(layer: LayerFaithfulness, ranking: str) -> Image.Image:
     figure.suptitle(f"{printable(layer.name)}, {len(layer.curves)} objects", parse_math=False)
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
-    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    summaries.pictures[tag("faithfulness", layer.name)] = picture

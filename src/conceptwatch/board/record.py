@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,16 +17,16 @@ from PIL import Image
 from tensorboard.compat.proto import summary_pb2, tensor_pb2, types_pb2
 
 PLUGIN_NAME = "conceptwatch"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)
 class Moment:
-    """One validation. ``stage`` is ``"fit"``, ``"validate"`` or ``"test"``."""
+    """One validation. ``stage`` is ``"fit"``, ``"validate"``, ``"test"`` or ``"audit"``."""
 
     stage: str
-    epoch: int
-    step: int
+    epoch: int | None
+    step: int | None
 
 
 def jpeg(picture: Image.Image) -> bytes:
@@ -35,7 +35,7 @@ def jpeg(picture: Image.Image) -> bytes:
     return encoded.getvalue()
 
 
-def record_summary(monitor: str, moment: Moment, parts: Mapping[str, Any]) -> summary_pb2.Summary:
+def encode_parts(parts: Mapping[str, Any]) -> list[bytes]:
     blobs = [b""]
 
     def stored(blob: bytes) -> int:
@@ -55,6 +55,10 @@ def record_summary(monitor: str, moment: Moment, parts: Mapping[str, Any]) -> su
 
     places = {name: stored(_json(plain(part))) for name, part in parts.items()}
     blobs[0] = _json(places)
+    return blobs
+
+
+def record_summary(monitor: str, moment: Moment, blobs: Sequence[bytes]) -> summary_pb2.Summary:
     header = {"format_version": FORMAT_VERSION, "monitor": monitor, **asdict(moment)}
     summary = summary_pb2.Summary()
     # TensorBoard keeps only a few steps of a tag, so each validation has a tag of its own.
@@ -65,6 +69,21 @@ def record_summary(monitor: str, moment: Moment, parts: Mapping[str, Any]) -> su
     value.tensor.CopyFrom(tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=blobs))
     value.tensor.tensor_shape.dim.add(size=len(blobs))
     return summary
+
+
+def trends_of(
+    measurements: Iterable[tuple[Mapping[str, Any], Sequence[Mapping[str, Any]] | None]],
+) -> dict[str, list[dict[str, Any]]]:
+    """From moments and their verdicts: for each label, or label/loader, its measured reliances."""
+    trends: dict[str, list[dict[str, Any]]] = {}
+    for moment, verdicts in measurements:
+        when = {key: moment[key] for key in ("id", "stage", "epoch", "step")}
+        for verdict in verdicts or ():
+            if verdict["reliance"] is not None and verdict.get("tested_at") is None:
+                loader = f"/{verdict['loader']}" if verdict.get("loader") else ""
+                point = when | {"reliance": round(verdict["reliance"], 2)}
+                trends.setdefault(f"{verdict['label']}{loader}", []).append(point)
+    return trends
 
 
 def _json(value: Any) -> bytes:

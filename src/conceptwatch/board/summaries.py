@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from .record import Moment, jpeg, record_summary
+from .record import Moment, encode_parts, jpeg, record_summary
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -26,6 +28,10 @@ _CHARTS = {
         "CAMIoU, foreground": "camiou/[^/]*/fg$",
         "CAMIoU, background": "camiou/[^/]*/bg$",
     },
+    "Debiasing": {
+        "share of images treated": "debias/rate/.*",
+        "score in context": "debias/score/.*",
+    },
     "Cost": {"seconds a measurement": "cost/.*/seconds"},
 }
 
@@ -34,7 +40,8 @@ _CHARTS = {
 class Summaries:
     """Scalars, Markdown texts and pictures by tag, and the Concepts tab's ``parts`` by name.
 
-    ``lines`` are printed unless the last measurement had them too, and ``news`` always.
+    ``lines`` are printed unless the last measurement had them too, and ``news`` always. Each of the
+    ``drawings`` adds pictures and parts. They need no device, so they can wait for ``draw``.
     """
 
     scalars: dict[str, float] = field(default_factory=dict)
@@ -43,6 +50,16 @@ class Summaries:
     parts: dict[str, Any] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
     news: list[str] = field(default_factory=list)
+    drawings: list[Callable[[], object]] = field(default_factory=list)
+
+    def draw(self) -> None:
+        while self.drawings:
+            self.drawings.pop(0)()
+
+    @cached_property
+    def blobs(self) -> list[bytes]:
+        """The parts as they are stored."""
+        return encode_parts(self.parts | {"notes": self.lines})
 
     def write(
         self, writer: SummaryWriter, monitor: str, moment: Moment, step: int, prefix: str = ""
@@ -51,7 +68,7 @@ class Summaries:
         for name, text in self.texts.items():
             writer.add_text(prefix + name, text, step)
         events = [_image_summary(prefix + name, each) for name, each in self.pictures.items()]
-        events.append(record_summary(monitor, moment, self.parts | {"notes": self.lines}))
+        events.append(record_summary(monitor, moment, self.blobs))
         for event in events:
             writer._get_file_writer().add_summary(event, step)
         writer.flush()

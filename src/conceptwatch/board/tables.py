@@ -12,6 +12,7 @@ from .text import score
 _AGAINST = {
     "worst backgrounds": "the worst backgrounds",
     "rim": "a foreign rim",
+    "inner rim": "a foreign rim inside its box",
     "place": "other places",
     "synthetic": "synthetic backgrounds",
 }

@@ -12,7 +12,7 @@ from ..bias.alerts import AlertState, announcement
 from ..bias.backgrounds import Source
 from ..bias.decision import release_check
 from ..bias.measurement import BiasMeasurement, BiasSettings
-from ..bias.report import SwapRow, unused_path, write_report, write_swaps
+from ..bias.report import SwapRow, write_report, write_swaps
 from ..bias.verdict import Verdict, alerts_among
 from ..board.alerts import closing_lines
 from ..board.bias import MOST_PICTURED, bias_summaries
@@ -28,9 +28,9 @@ from ..sampling import Sample
 from ..sampling.collector import MEMORY_GB, Groups, check_groups, check_memory
 from ..tasks import Batch, Task
 from .console import guard, say
-from .loggers import report_folder, upload_report
+from .loggers import new_report_path, upload_report
 from .monitor import Monitor
-from .trainer import is_final, moment_of
+from .trainer import checkpoint_of, is_final, moment_of
 
 _PICTURED_IN_FIT = 4
 
@@ -77,7 +77,8 @@ class ContextBiasMonitor(Monitor):
         alerts: the verdicts that are alerts, the largest reliance first.
         verdicts: from the latest measurement, a ``Verdict`` for each class of each data loader.
         classes: that measurement's concepts, one ``ClassConcepts`` for each class it explained.
-        report_path: where its JSON report is.
+        report_path: where its JSON report is. The CSV file of its swaps has the same stem.
+        html_path: where the HTML file is, once the run has ended.
 
     Example:
         >>> import lightning
@@ -152,12 +153,13 @@ class ContextBiasMonitor(Monitor):
     def _forget(self) -> None:
         self.classes: list[ClassConcepts] = []
         self.verdicts: list[Verdict] = []
-        self.report_path: str | None = None
+        self.report_path = None
+        self._report: tuple[str, dict[str, Any]] | None = None
         self._changes: list[Verdict] = []
         self._swap_rows: list[SwapRow] = []
 
     def _skip(self) -> None:
-        self.verdicts, self._changes = self._alert_state.latest, []
+        self.verdicts, self._changes, self._report = self._alert_state.latest, [], None
 
     def _check(
         self, model: FrozenModel, one: Batch, layers: Layers
@@ -173,7 +175,7 @@ class ContextBiasMonitor(Monitor):
         )
         self.verdicts, self.classes = measured.verdicts, measured.classes(settings.top_concepts)
         if moment.stage == "fit":
-            self.verdicts = self._alert_state.dated(self.verdicts, moment.epoch)
+            self.verdicts = self._alert_state.dated(self.verdicts, moment.epoch or 0)
         pictured, self._swap_rows = self._to_picture(is_final(trainer)), measured.swap_rows()
         changes = self._alert_state.changes(self.verdicts)
         summaries = bias_summaries(measured, self.verdicts, pictured, [*map(announcement, changes)])
@@ -200,18 +202,28 @@ class ContextBiasMonitor(Monitor):
         if self._settings.criteria is None or not trainer.is_global_zero:
             return
         with guard(trainer, "ContextBiasMonitor could not write its report"):
-            moment = moment_of(trainer)
-            path = unused_path(report_folder(trainer), moment.stage, moment.step)
-            write_report(path, asdict(moment), self._settings.criteria, self.verdicts)
-            self.report_path = path
-            upload_report(trainer, path)
-            upload_report(trainer, write_swaps(path, self._swap_rows))
+            self._report = new_report_path(trainer), asdict(moment_of(trainer))
+            self._write_report(trainer, checkpoint_of(trainer))
+            table = f"{self._report[0].removesuffix('.json')}.csv"
+            write_swaps(table, self._swap_rows)
+            upload_report(trainer, table)
         for verdict in self._changes:
             if self._on_alert is not None:
                 with guard(trainer, "ContextBiasMonitor could not finish on_alert"):
                     self._on_alert(verdict)
 
+    def _write_report(self, trainer: Trainer, checkpoint: str | None) -> None:
+        assert self._settings.criteria is not None and self._report is not None
+        (path, moment), verdicts = self._report, self.verdicts
+        write_report(path, moment | {"checkpoint": checkpoint}, self._settings.criteria, verdicts)
+        self.report_path = path
+        upload_report(trainer, path)
+
     def sum_up(self, trainer: Trainer) -> None:
+        # In fit, a checkpoint is saved only after the validation.
+        if trainer.state.fn == "fit" and self._report and (saved := checkpoint_of(trainer)):
+            with guard(trainer, "ContextBiasMonitor could not write its report"):
+                self._write_report(trainer, saved)
         still_open = self._alert_state.open - {verdict.key for verdict in self._changes}
         say(trainer, *closing_lines(self.verdicts, still_open))
         if self.report_path is not None:
@@ -221,6 +233,7 @@ class ContextBiasMonitor(Monitor):
             release_check(self.verdicts, self._settings.criteria.tolerance, self._failure)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         # Where no batch runs, Lightning calls none of the hooks that measure.
         if self._fail_on_alert and stage in ("validate", "test") and not self.verdicts:
             raise BiasCheckError("Too few classes could be tested for context bias. No batch ran.")

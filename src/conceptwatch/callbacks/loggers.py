@@ -10,8 +10,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from ..bias.report import unused_path
+from ..board.page import Page
 from ..board.record import Moment
 from ..board.summaries import Summaries, write_layout
+from .background import in_background
 from .console import guard
 from .trainer import is_a, logger_step, moment_of
 
@@ -29,24 +32,38 @@ def file_safe(tag: str, also_safe: str = "") -> str:
     return key[: _LONGEST_KEY - 16] + hashlib.blake2b(key.encode(), digest_size=8).hexdigest()
 
 
-def log_summaries(
-    trainer: Trainer, owner: str, key: str, summaries: Summaries, is_first: bool
-) -> None:
-    """``key`` is the monitor's name in event files. A test has tags of its own."""
+def log_summaries(trainer: Trainer, owner: str, key: str, summaries: Summaries, page: Page) -> None:
+    """``key`` is the callback's name in event files. A test has tags of its own.
+
+    The scalars go at once. The rest is drawn and written while training goes on.
+    """
+    if not trainer.is_global_zero:
+        return
     prefix = "test/" if trainer.state.fn == "test" else ""
-    moment, step = moment_of(trainer), logger_step(trainer)
+    moment, step, loggers = moment_of(trainer), logger_step(trainer), list(trainer.loggers)
     scalars = {prefix + name: float(value) for name, value in summaries.scalars.items()}
-    for logger in trainer.loggers if trainer.is_global_zero else ():
+    for logger in loggers:
         with guard(trainer, f"{owner} could not write its scalars to the {type(logger).__name__}"):
             _log_scalars(logger, scalars, moment, step)
-        with guard(trainer, f"{owner} could not write its pictures to the {type(logger).__name__}"):
-            if is_a(logger, "TensorBoardLogger"):
-                writer = logger.experiment  # type: ignore[attr-defined]
-                if is_first:
-                    write_layout(writer)
-                summaries.write(writer, key, moment, step, prefix)
-            for name, picture in summaries.pictures.items():
-                _log_picture(logger, file_safe(f"pictures/{prefix}{name}"), picture, step)
+
+    def write() -> None:
+        is_first = not page
+        with guard(trainer, f"{owner} could not draw all its pictures"):
+            summaries.draw()
+        page.add(key, moment, summaries.blobs)
+        for logger in loggers:
+            with guard(
+                trainer, f"{owner} could not write its pictures to the {type(logger).__name__}"
+            ):
+                if is_a(logger, "TensorBoardLogger"):
+                    writer = logger.experiment  # type: ignore[attr-defined]
+                    if is_first:
+                        write_layout(writer)
+                    summaries.write(writer, key, moment, step, prefix)
+                for name, picture in summaries.pictures.items():
+                    _log_picture(logger, file_safe(f"pictures/{prefix}{name}"), picture, step)
+
+    in_background(write)
 
 
 def _log_scalars(logger: Any, scalars: Mapping[str, float], moment: Moment, step: int) -> None:
@@ -64,7 +81,12 @@ def _log_picture(logger: Any, key: str, picture: Any, step: int) -> None:
         logger.experiment.log_image(logger.run_id, picture, key=key, step=step, synchronous=True)
 
 
-def report_folder(trainer: Trainer) -> str:
+def new_report_path(trainer: Trainer) -> str:
+    moment = moment_of(trainer)
+    return unused_path(_report_folder(trainer), f"bias-{moment.stage}-step-{moment.step}")
+
+
+def _report_folder(trainer: Trainer) -> str:
     """In the run's own folder, where Lightning would put its checkpoints. For rank 0 only."""
     logger: Any = trainer.logger
     if logger is None:

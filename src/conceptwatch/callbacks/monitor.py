@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
+from ..bias.report import write_file
+from ..board.page import Page
 from ..board.summaries import Summaries
 from ..board.text import tag
 from ..errors import SetupError, require_counts
@@ -24,13 +27,15 @@ from ..sampling.step import Step
 from ..tasks import Batch, Task
 from ..tasks.infer import check_task
 from ..tasks.names import read_class_names
+from .background import wait_for_background
 from .budget import Budget
-from .console import say, warn
-from .loggers import log_summaries
+from .console import guard, say, warn
+from .loggers import log_summaries, new_report_path, upload_report
 from .scalars import TrainerScalars
 from .trainer import (
     Callback,
     check_sigterm,
+    checkpoint_of,
     exit_for_sigterm,
     is_final,
     ranks_of,
@@ -40,7 +45,7 @@ from .trainer import (
     weights_id,
 )
 
-_STATE_VERSION = 3
+_STATE_VERSION = 4
 
 
 class Monitor(Callback, ABC):
@@ -54,6 +59,8 @@ class Monitor(Callback, ABC):
         collector: holds the sample. Monitors that watch the same thing share one.
         memory_gb: the most memory for the sample, if it sets one.
         groups: which of the sample's images belong together, if it says so.
+        page: what all monitors of the run have shown.
+        html_path: where that was written.
     """
 
     #: Its name under ``cost/``.
@@ -83,6 +90,8 @@ class Monitor(Callback, ABC):
         self._scalars = TrainerScalars((*self.prefixes, f"cost/{self.key}/"))
         self._name = type(self).__name__
         self._announced: Sequence[str] = ()
+        self.report_path: str | None = None
+        self.html_path: str | None = None
         self._start_run([self])
         self._forget()
 
@@ -93,7 +102,8 @@ class Monitor(Callback, ABC):
         self.collector.groups = self.collector.groups or self.groups
         self._memory_gb = min(filter(None, (m.memory_gb for m in monitors)), default=MEMORY_GB)
         self._layers: Layers = None
-        self._is_checked = self._is_due = self._has_skipped = self._has_logged = False
+        self.page: Page = Page() if monitors[0] is self else monitors[0].page
+        self._is_checked = self._is_due = self._has_skipped = False
         self._setup_error: Exception | None = None
         self._failure: str | None = None
         self._measured_weights: list[tuple[int, bytes]] = []
@@ -220,7 +230,8 @@ class Monitor(Callback, ABC):
         if trainer.state.fn == "fit":
             self._budget.start_earning()
         else:
-            self._scalars.add_to_results()
+            self._scalars.add_to_results(trainer)
+            self.write_page(trainer)
             self.sum_up(trainer)
 
     def on_exception(
@@ -228,6 +239,10 @@ class Monitor(Callback, ABC):
     ) -> None:
         self.collector.stop_watching()
         self.collector.close()
+        wait_for_background()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        wait_for_background()
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
@@ -238,6 +253,9 @@ class Monitor(Callback, ABC):
     # The steps of one measurement.
 
     def begin(self) -> None:
+        # Pictures that are still being drawn would pile up.
+        with self._budget.spending():
+            wait_for_background()
         self._is_due, self._setup_error = True, None
         self.collector.request(self, self.sampled_per_class, self._memory_gb)
 
@@ -262,6 +280,21 @@ class Monitor(Callback, ABC):
                 self._publish(trainer, summaries)
         self._budget.settle(is_charged=trainer.state.fn == "fit")
         self._is_due, self._setup_error = False, None
+
+    def write_page(self, trainer: Trainer) -> None:
+        """The first monitor writes it for all, beside the last report if there is one."""
+        wait_for_background()
+        monitors = _monitors_of(trainer)
+        if self is not monitors[0] or not self.page:
+            return
+        with guard(trainer, "conceptwatch could not write its HTML file"):
+            report = next(filter(None, (each.report_path for each in monitors)), None)
+            path = f"{posixpath.splitext(report or new_report_path(trainer))[0]}.html"
+            write_file(path, self.page.html(checkpoint_of(trainer)))
+            upload_report(trainer, path)
+            for each in monitors:
+                each.html_path = path
+            say(trainer, f"the figures and pictures are in {path}")
 
     def accept_raw_weights(self, trainer: Trainer) -> None:
         """After a validation of averaged weights, the raw ones need no measurement of their own."""
@@ -362,8 +395,8 @@ class Monitor(Callback, ABC):
             for name in self._scalars.replace(trainer, summaries.scalars)
         ]
         say(trainer, *summaries.news, *(line for line in lines if line not in self._said))
-        log_summaries(trainer, self._name, self.key, summaries, not self._has_logged)
-        self._said, self._has_logged = lines, True
+        log_summaries(trainer, self._name, self.key, summaries, self.page)
+        self._said = lines
         self._after_logging(trainer)
 
 
@@ -396,6 +429,7 @@ class FinalWeights(Callback):
         for monitor in due:
             monitor.finish(trainer)
         for monitor in monitors:
+            monitor.write_page(trainer)
             monitor.sum_up(trainer)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from ..errors import SetupError
-from .trainer import is_a, pending_results
+from .trainer import hide_from_table, is_a, pending_results
+
+_HEADLINES = re.compile("bias/[^/]*|faithfulness/margin|camiou/[^/]*/fg")
 
 
 class TrainerScalars:
@@ -57,11 +60,12 @@ class TrainerScalars:
             self._results = pending_results(trainer)
         return absent
 
-    def add_to_results(self) -> None:
+    def add_to_results(self, trainer: Trainer) -> None:
         """For what ``validate`` or ``test`` returns. Call it once Lightning has logged its own."""
         for results in self._results:
             results.update({name: torch.tensor(value) for name, value in self._values.items()})
         self._results = []
+        hide_from_table(trainer, {name for name in self._values if not _HEADLINES.fullmatch(name)})
 
     def _followers(self, trainer: Any) -> list[Any]:
         """The checkpoints, early stoppers and schedulers that monitor one of them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -68,6 +68,16 @@ def moment_of(trainer: Trainer) -> Moment:
     return Moment(trainer.state.fn.value, max(0, epoch), trainer.global_step)
 
 
+def checkpoint_of(trainer: Trainer) -> str | None:
+    """The file that holds the present weights, if one is known."""
+    if trainer.state.fn != "fit":
+        return None if trainer.ckpt_path is None else str(trainer.ckpt_path)
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(callback, "_last_global_step_saved", None) == trainer.global_step > 0:
+            return getattr(callback, "_last_checkpoint_saved", "") or None
+    return None
+
+
 def logger_step(trainer: Trainer) -> int:
     """The step at which Lightning logs a validation of these weights."""
     step = trainer.fit_loop.epoch_loop._batches_that_stepped
@@ -103,6 +113,20 @@ def pending_results(trainer: Trainer) -> list[dict[str, Any]]:
     """At the end of an epoch of ``validate`` or ``test``: the dicts that the call will return."""
     loop = trainer.test_loop if trainer.testing else trainer.validate_loop
     return loop._logged_outputs
+
+
+def hide_from_table(trainer: Trainer, names: Collection[str]) -> None:
+    """Leave these out of the table that ``validate`` or ``test`` is about to print."""
+    loop: Any = trainer.test_loop if trainer.testing else trainer.validate_loop
+    if not (loop.verbose and trainer.is_global_zero):
+        return
+    print_results = loop._print_results
+
+    def shortened(results: list[dict[str, Any]], stage: str) -> None:
+        vars(loop).pop("_print_results", None)
+        print_results([{k: v for k, v in own.items() if k not in names} for own in results], stage)
+
+    loop._print_results = shortened
 
 
 def step_of(trainer: Trainer) -> tuple[str, int]:

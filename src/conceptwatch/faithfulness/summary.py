@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -22,6 +24,7 @@ from .curves import measure_curves
 from .rankings import Ranking, attributions
 
 MODES: tuple[Mode, Mode] = ("flipping", "insertion")
+_SMALL_MARGIN = 0.05
 #: For each object, a tensor for each layer.
 _ByObject = dict[ObjectId, dict[str, Tensor]]
 
@@ -42,10 +45,21 @@ class LayerFaithfulness:
     @property
     def beats_random(self) -> bool:
         """Whether the flipping margin is above 0 with 95 % confidence."""
+        return self.flipping["margin"] > self._noise
+
+    @property
+    def finding(self) -> Literal["faithful", "no better than random", "too few objects to know"]:
+        """A ranking is no better than random if its margin is under 0.05 with 95 % confidence."""
+        if self.beats_random:
+            return "faithful"
+        is_small = self.flipping["margin"] + self._noise < _SMALL_MARGIN
+        return "no better than random" if is_small else "too few objects to know"
+
+    @property
+    def _noise(self) -> float:
         if len(self.curves) < 2:
-            return False
-        noise = student_quantile(0.05, len(self.curves) - 1) * self.flipping["margin_error"]
-        return self.flipping["margin"] > noise
+            return math.inf
+        return student_quantile(0.05, len(self.curves) - 1) * self.flipping["margin_error"]
 
 
 def measure_faithfulness(

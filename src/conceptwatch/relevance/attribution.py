@@ -118,7 +118,9 @@ class Attribution:
         def signed(match: Match) -> Tensor:
             if self._is_negative is None:
                 return match.start
-            return torch.where(self._is_negative[match.image][match.index], -match.start, match.start)
+            return torch.where(
+                self._is_negative[match.image][match.index], -match.start, match.start
+            )
 
         pairs = zip(rows.numbers, rows.matches, strict=True)
         return self.graph.starts(len(rows), ((n, m.image, m.index, signed(m)) for n, m in pairs))

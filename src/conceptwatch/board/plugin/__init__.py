@@ -57,8 +57,7 @@ class ConceptsPlugin(base_plugin.TBPlugin):
 
     def _part(self, request: Request) -> Response:
         run, monitor, moment, name = (request.args[k] for k in ("run", "monitor", "moment", "name"))
-        or_earlier = request.args.get("earlier") == "true"
-        return _json(request, self._store(request).part(run, monitor, moment, name, or_earlier))
+        return _json(request, self._store(request).part(run, monitor, moment, name))
 
     def _picture(self, request: Request) -> Response:
         run, monitor, moment = (request.args[key] for key in ("run", "monitor", "moment"))

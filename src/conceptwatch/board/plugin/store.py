@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tensorboard.data.provider import RunTagFilter
 
-from ..record import FORMAT_VERSION, PLUGIN_NAME
+from ..record import FORMAT_VERSION, PLUGIN_NAME, trends_of
 
 _STAGES = ("fit", "validate", "test")
+# Each read waits about 30 ms for TensorBoard's data server.
+_READERS = 32
 
 
 class Store:
@@ -29,47 +30,45 @@ class Store:
         )
         runs = {}
         for run, tags in sorted(listing.items(), key=lambda pair: _last_written(pair[1])):
-            moments = {}
+            moments: dict[str, dict[str, Any]] = {}
             for series in tags.values():
                 header = json.loads(series.plugin_content)
                 name = f"{header['stage']}/{header['step']}"
-                is_newer = header["format_version"] > FORMAT_VERSION
                 own = {key: header[key] for key in ("stage", "epoch", "step")}
-                moments[name] = {"id": name, **own, "is_newer": is_newer}
+                moment = moments.setdefault(name, {"id": name, **own, "monitors": [], "written": 0})
+                moment["monitors"] = sorted([*moment["monitors"], header["monitor"]])
+                moment["written"] = max(moment["written"], series.max_wall_time or 0)
+                moment["is_newer"] = header["format_version"] > FORMAT_VERSION
             runs[run] = sorted(
                 moments.values(), key=lambda m: (m["step"], _STAGES.index(m["stage"]))
             )
         return runs
 
-    def part(self, run: str, monitor: str, moment: str, name: str, or_earlier: bool) -> Any:
-        """The part with the moment that it is from, or None."""
+    def part(self, run: str, monitor: str, moment: str, name: str) -> Any:
+        """The latest such part up to this moment, with the moment that it is from. Or None."""
         moments = self.runs(run).get(run, [])
         place = next((i for i, each in enumerate(moments) if each["id"] == moment), -1)
-        searched = moments[: place + 1][::-1][: None if or_earlier else 1]
+        searched = [each for each in moments[: place + 1][::-1] if monitor in each["monitors"]]
         blobs = self._blobs(run, monitor, [each["id"] for each in searched])
-        for each in searched:
-            if (data := self._read_part(blobs[each["id"]], name)) is not None:
-                return {"moment": each, "data": data}
+        # Most parts are in the first record. One that is not may be in none of hundreds.
+        with ThreadPoolExecutor(_READERS) as pool:
+            for some in (searched[:1], searched[1:]):
+                parts = pool.map(lambda each: self._read_part(blobs[each["id"]], name), some)
+                for each, data in zip(some, parts, strict=True):
+                    if data is not None:
+                        return {"moment": each, "data": data}
         return None
 
     def picture(self, run: str, monitor: str, moment: str, place: int) -> bytes | None:
         keys = self._blobs(run, monitor, [moment])[moment]
         return self._read(keys[place]) if 0 < place < len(keys) else None
 
-    def trends(self, run: str) -> dict[str, list[float | None]]:
-        """For each label, or label/loader, its reliance at each moment."""
-        moments = [each["id"] for each in self.runs(run).get(run, [])]
-        blobs = self._blobs(run, "context_bias", moments)
-        trends: dict[str, list[float | None]] = defaultdict(lambda: [None] * len(moments))
-        # Each read waits about 30 ms for TensorBoard's data server.
-        with ThreadPoolExecutor(32) as pool:
+    def trends(self, run: str) -> dict[str, list[dict[str, Any]]]:
+        moments = self.runs(run).get(run, [])
+        blobs = self._blobs(run, "context_bias", [each["id"] for each in moments])
+        with ThreadPoolExecutor(_READERS) as pool:
             parts = list(pool.map(lambda keys: self._read_part(keys, "verdicts"), blobs.values()))
-        for place, verdicts in enumerate(parts):
-            for verdict in verdicts or ():
-                if verdict["reliance"] is not None and verdict.get("tested_at") is None:
-                    loader = f"/{verdict['loader']}" if verdict.get("loader") else ""
-                    trends[f"{verdict['label']}{loader}"][place] = round(verdict["reliance"], 2)
-        return trends
+        return trends_of(zip(moments, parts, strict=True))
 
     def _blobs(self, run: str, monitor: str, moments: list[str]) -> dict[str, list[str]]:
         tags = {moment: f"{PLUGIN_NAME}/{monitor}/{moment}" for moment in moments}

@@ -11,7 +11,7 @@ function ticks([low, high]) {
   return Array.from({ length: count }, (_, i) => Number(((first + i) * step).toPrecision(6)));
 }
 
-/** Each axis is {range, title, format}. `draw(x, y)` returns the marks. */
+/** Each axis is {range, title, format, isWhole}. `draw(x, y)` returns the marks. */
 export function chart({ width, height, label, across, up }, draw) {
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
   const scale = ([low, high], from, to) => (v) => from + ((v - low) / (high - low)) * (to - from);
@@ -25,7 +25,7 @@ export function chart({ width, height, label, across, up }, draw) {
       svg("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(v), y2: y(v) }),
       text({ x: MARGIN.left - 6, y: y(v) + 4 }, "end", (up.format ?? String)(v)),
     ]),
-    ticks(across.range).map((v) => text({ x: x(v), y: bottom + 15 }, "middle", String(v))),
+    ticks(across.range).filter((v) => !across.isWhole || Number.isInteger(v)).map((v) => text({ x: x(v), y: bottom + 15 }, "middle", String(v))),
     text({ x: (MARGIN.left + right) / 2, y: height - 4 }, "middle", across.title),
     text({ transform: `translate(11 ${bottom / 2}) rotate(-90)` }, "middle", up.title),
     draw(x, y),

@@ -1,110 +1,84 @@
-import { chart } from "./chart.js";
-import { badge, decimal, figure, hint, html, momentName, percent, svg } from "./dom.js";
-import { verdictsOf } from "./overview.js";
+import { card, conceptName, pictureLegend, scatter } from "./concepts.js";
+import { treatment } from "./debiasing.js";
+import { badge, dated, decimal, figure, hint, html, percent } from "./dom.js";
+import { since, verdictsOf } from "./overview.js";
+import { trendChart } from "./trend.js";
 
-const conceptName = ({ layer, index }) => `${layer} #${index}`;
-const dated = (part, what = "pictures") => part.isEarlier && hint(`These ${what} are from ${momentName(part.moment)}.`);
-
-function evidence(part, verdict) {
+function evidence(part, verdict, images) {
+  const row = (tiles, place) => {
+    const [own, ...donors] = images?.[place] ?? [];
+    return [
+      html("div", { class: "tiles" },
+        tiles.map(([p, caption], column) => figure(part.address(p), caption, caption, `swap/${place}/${column}`))),
+      own && html("small", { class: "origin" }, `${own}, with ${[...new Set(donors)].filter(Boolean).join(" and ")}`),
+    ];
+  };
   return html(
     "section",
     {},
     html("h3", {}, "The same object, with other surroundings"),
     hint("The largest losses, with the model's score under each picture. ",
-      verdict.has_phantom && "Where the object is erased, its surroundings alone bring that score up. ",
-      verdict.concepts.length > 0 && "The heatmaps are the concepts that carry the alert."),
+      verdict.has_phantom && "Where the object is erased, its surroundings alone bring that score up."),
     dated(part),
-    part.data.map((tiles) =>
-      html("div", { class: "tiles" }, tiles.map(([p, caption]) => figure(part.address(p), caption)))),
+    part.data.map(row),
   );
 }
 
-function scatter(part, carriers, cards) {
-  const { layers, objects } = part.data;
-  const points = layers.flatMap(({ name, concepts }, depth) =>
-    concepts.map(([index, relevance, context]) => ({ layer: name, index, relevance, context, depth })));
-  const shown = points.filter(({ context }) => context != null);
-  const highest = 1.1 * Math.max(0.01, ...shown.map(({ relevance }) => relevance));
-  const options = {
-    width: 560,
-    height: 270,
-    label: "Concepts by share of relevance and context score",
-    across: { range: [0, 1], title: "context score (0: on the object, 1: on the background)" },
-    up: { range: [0, highest], title: "share of relevance", format: (v) => percent(v, +(highest < 0.05)) },
-  };
-  const dot = (x, y) => (point) => {
-    const [name, card] = [conceptName(point), cards.get(conceptName(point))];
-    const [cx, cy] = [x(point.context), y(point.relevance)];
-    return svg(
-      "g",
-      { class: `layer-${point.depth % 6}${card ? " drawn" : ""}`, onclick: () => card?.focus() },
-      svg("title", {}, `${name}: ${percent(point.relevance, 1)}, context ${decimal(point.context)}`),
-      carriers.has(name) && svg("circle", { class: "ring", cx, cy, r: 8.5 }),
-      svg("circle", { cx, cy, r: card ? 5 : 3 }),
-      carriers.has(name) && svg("text", { x: cx + 11, y: cy + 4 }, `#${point.index}`),
-    );
-  };
-  const key = ({ name, context }, depth) =>
-    html("li", { class: `layer-${depth % 6}` }, html("code", {}, name), ` context ${decimal(context)}`);
+function cause(part, { restored, restored_by_chance: byChance }) {
+  const facts = (entry) => [
+    html("b", {}, percent(entry.restored)), " of the loss. It is active in the ",
+    entry.side ? "foreign surroundings, and speaks against the class." : "usual surroundings.",
+  ];
   return html(
     "section",
     {},
-    html("h3", {}, "Concepts"),
-    hint(`A concept is one channel of a layer. Means over ${objects} objects. `,
-      "The upper right holds those that matter and look away from the object."),
-    dated(part, "scores"),
-    html("div", { class: "beside" },
-      chart(options, (x, y) => shown.map(dot(x, y))),
-      html("ul", { class: "legend" }, layers.map(key),
-        carriers.size > 0 && html("li", { class: "ringed" }, "carries the alert"))),
+    html("h3", {}, "What carries the loss"),
+    hint(`Given these concepts' activations from the usual background, the foreign image gets ${percent(restored)} `,
+      "of the lost score back. ", byChance != null && `With others of their layer it gets ${percent(byChance)}. `,
+      "The crops are where each is most active."),
+    dated(part),
+    html("div", { class: "cards" }, part.data.cards.map((entry) => card(part, entry, facts(entry), "carrier"))),
   );
 }
 
-function card(part, entry, isCarrier) {
-  const name = conceptName(entry);
-  return html(
-    "article",
-    { class: isCarrier ? "card carrier" : "card", tabindex: 0, "aria-label": name },
-    html("h4", {}, html("code", {}, name), isCarrier && html("span", { class: "badge alert" }, "carries the alert")),
-    html("p", {}, html("b", {}, percent(entry.relevance, 1)), " of the relevance, context ",
-      html("b", {}, decimal(entry.context))),
-    html("div", { class: "pictures" },
-      figure(part.address(entry.heatmap), "", `Heatmap of ${name}`),
-      html("div", { class: "crops" },
-        entry.references.map((p) => figure(part.address(p), "", `A crop for ${name}`)))),
-  );
-}
-
-export async function classView(source, { key }) {
-  const [label] = key.split("/");
-  const [verdicts, concepts, atlas] = await Promise.all([
-    verdictsOf(source),
-    source.part("context_bias", `concepts/${label}`, true),
-    source.part("context_bias", `atlas/${label}`, true),
-  ]);
-  const verdict = verdicts?.find((each) => each.key === key);
+export async function classView(source, { name }) {
+  const { verdicts, part } = await verdictsOf(source);
+  const verdict = verdicts?.find((each) => each.name === name);
   if (!verdict) return hint("This validation has no objects of this class.");
-  const swaps = ["alert", "undecided"].includes(verdict.status) &&
-    (await source.part("context_bias", `evidence/${key}`, true));
-  const carriers = new Set(verdict.concepts?.map(conceptName));
-  const cards = new Map(
-    atlas?.data.entries.map((e) => [conceptName(e), card(atlas, e, carriers.has(conceptName(e)))]));
+  const isDoubted = ["alert", "undecided"].includes(verdict.status);
+  const parts = [`concepts/${verdict.label}`, `atlas/${verdict.label}`, "criteria",
+    isDoubted && `evidence/${verdict.key}`, isDoubted && `cause/${verdict.key}`];
+  const [trends, treated, concepts, atlas, criteria, swaps, causes] = await Promise.all([
+    source.trends(), treatment(source, verdict), ...parts.map((each) => each && source.part("context_bias", each)),
+  ]);
+  // Formats 1 to 3 have the concepts of an alert among the class's own.
+  const carriers = new Set(causes ? [] : verdict.concepts?.map(conceptName));
+  const cards = new Map(atlas?.data.entries.flatMap((entry) => {
+    const facts = [html("b", {}, percent(entry.relevance, 1)), " of the relevance, context ", html("b", {}, decimal(entry.context)), "."];
+    const own = card(atlas, entry, facts, carriers.has(conceptName(entry)) ? "carrier" : "concept");
+    return [entry, ...(entry.alike ?? []).map(([layer, index]) => ({ layer, index }))].map((each) => [conceptName(each), own]);
+  }));
   return [
-    html("h2", { tabindex: -1 }, verdict.name, badge(verdict.status)),
-    html("p", { class: "sentence" }, verdict.message),
-    swaps && evidence(swaps, verdict),
-    concepts ? scatter(concepts, carriers, cards) : hint("No concepts were measured for this class."),
+    html("h2", { tabindex: -1, "data-key": "title" }, verdict.name, badge(verdict.status)),
+    html("p", { class: "sentence" }, verdict.message, since(verdict) && ` The alert is open ${since(verdict)}.`),
+    dated(part, "figures"),
+    (swaps || atlas) && pictureLegend(),
+    swaps && evidence(swaps, verdict, causes?.data.images),
+    causes && causes.data.cards.length > 0 && cause(causes, verdict),
+    treated,
+    trendChart(trends[verdict.key], part.moment, criteria?.data.threshold),
+    concepts ? scatter(concepts, cards) : hint("No concepts were measured for this class."),
     concepts && !atlas && hint("A few classes are drawn at each measurement, and this one has not been yet."),
     atlas && html(
       "section",
       {},
       html("h3", {}, "What each concept responds to"),
-      hint("Its heatmap on one example, and crops of the objects for which it is most relevant."),
+      hint("Its heatmap on one example, and what its most relevant neuron sees in different scenes. Choose a picture to enlarge it."),
       dated(atlas),
       html("div", { class: "tiles" },
-        figure(atlas.address(atlas.data.photo), "the example"),
-        figure(atlas.address(atlas.data.whole), "its whole explanation")),
-      html("div", { class: "cards" }, [...cards.values()]),
+        figure(atlas.address(atlas.data.photo), atlas.data.name || "the example", undefined, "example"),
+        figure(atlas.address(atlas.data.whole), "its whole explanation", undefined, "whole")),
+      html("div", { class: "cards" }, [...new Set(cards.values())]),
     ),
   ];
 }

@@ -25,11 +25,20 @@ export const hint = (...children) => html("p", { class: "hint" }, children);
 export const badge = (status) =>
   html("span", { class: `badge ${status.replace(" ", "-")}` }, status);
 
-export const figure = (source, caption, description = caption) =>
+function enlarge(source, description) {
+  const dialog = html("dialog", { onclick: () => dialog.close(), onclose: () => dialog.remove() },
+    html("img", { src: source, alt: description }), html("p", {}, description));
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
+/** `key` tells it from the page's other pictures, so that it keeps the focus through an update. */
+export const figure = (source, caption, description = caption, key = source) =>
   html(
     "figure",
     {},
-    html("img", { src: source, alt: description, loading: "lazy" }),
+    html("button", { "data-key": key, title: description, onclick: () => enlarge(source, description) },
+      html("img", { src: source, alt: description, loading: "lazy" })),
     caption && html("figcaption", {}, caption),
   );
 
@@ -42,11 +51,16 @@ export const table = (headings, rows) =>
   );
 
 export const momentName = ({ stage, epoch, step }) =>
-  `${stage === "fit" ? `epoch ${epoch}` : stage}, step ${step}`;
+  step == null ? stage : `${stage === "fit" ? `epoch ${epoch}` : stage}, step ${step}`;
 
-export const missing = (what, callback) =>
-  hint(`This validation has no ${what}. To get them, add `, html("code", {}, callback),
-    " to the Trainer's callbacks.");
+export const dated = (part, what = "pictures") =>
+  part.isEarlier && hint(`These ${what} are from ${momentName(part.moment)}.`);
+
+export const missing = (source, monitor, what, callback) =>
+  source.has(monitor)
+    ? hint(`No ${what} had been measured by this validation.`)
+    : hint(`This run has no ${what} so far. They come from `, html("code", {}, callback),
+      " among the Trainer's callbacks.");
 
 export const notes = (part) =>
   (part?.data ?? []).map((line) => hint(`${line[0].toUpperCase()}${line.slice(1)}.`));

@@ -1,5 +1,5 @@
 import { chart } from "./chart.js";
-import { decimal, hint, html, missing, notes, percent, svg } from "./dom.js";
+import { dated, decimal, hint, html, missing, notes, percent, svg } from "./dom.js";
 
 function curves({ counts, name }, { mean, error, margin, margin_error }, verb) {
   const edge = (side, sign) => mean[side].map((value, i) => value + sign * error[side][i]);
@@ -22,18 +22,23 @@ function curves({ counts, name }, { mean, error, margin, margin_error }, verb) {
   return html("figure", {}, chart(options, draw), html("figcaption", {}, caption));
 }
 
+/** Formats 1 to 3 do not tell too few objects from a ranking that is no better than random. */
+const finding = ({ beats_random: isFaithful, finding: text }) =>
+  html("span", { class: `badge ${isFaithful ? "clean" : "undecided"}` },
+    text ?? (isFaithful ? "faithful" : "not shown to beat random"));
+
 export async function faithfulness(source) {
   const [part, lines] = await Promise.all(["curves", "notes"].map((n) => source.part("faithfulness", n)));
-  if (!part) return missing("faithfulness curves", "cw.FaithfulnessMonitor()");
+  if (!part) return missing(source, "faithfulness", "faithfulness curves", "cw.FaithfulnessMonitor()");
   return [
     hint("If an explanation is faithful, taking away its top concepts lowers the logit sooner ",
       "than taking random ones, and putting them back raises it sooner. Bands and ± are standard errors."),
+    dated(part, "curves"),
     html("ul", { class: "legend inline" },
       html("li", { class: "ranked" }, part.data.ranking), html("li", { class: "random" }, "random")),
     part.data.layers.map((layer) =>
       html("section", {},
-        html("h3", {}, html("code", {}, layer.name),
-          !layer.beats_random && html("span", { class: "badge undecided" }, "no better than random")),
+        html("h3", {}, html("code", {}, layer.name), finding(layer)),
         hint(`${layer.objects} objects. ${percent(layer.complexity.share)} of the concepts hold 80% of the attribution.`),
         html("div", { class: "beside" },
           curves(layer, layer.flipping, "flipped"), curves(layer, layer.insertion, "inserted")))),

@@ -9,10 +9,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import conceptwatch as cw
+from tests.bias.worlds import (
+    BOAT,
+    CAR,
+    NAMES,
+    Additive,
+    Detector,
+    Segmenter,
+    Watched,
+    batches,
+    boxed,
+    scenes,
+)
 from tests.callbacks.training import trainer_with
 from tests.networks import Lambda, conv
-
-from .worlds import BOAT, CAR, NAMES, Additive, Detector, Segmenter, Watched, batches, boxed, scenes
 
 
 @pytest.mark.parametrize("kind", [Additive, Detector])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,24 +14,29 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..concepts.summary import ClassConcepts
-from ..distributed import Ranks, terminal_progress
-from ..errors import SetupError
-from ..isolation import HALF_PRECISION, isolated, private_random_state
-from ..model import FrozenModel, check_module
-from ..network import find_network, own_layers
-from ..relevance.explainer import EstimatorName
-from ..relevance.recipe import Rule, RuleName
-from ..sampling.collector import MEMORY_GB, Collector, Groups, check_groups, check_memory
-from ..sampling.step import Step
-from ..tasks import Task
-from ..tasks.infer import check_task
-from ..tasks.names import read_class_names
-from .backgrounds import Source
-from .decision import Criteria, release_check
-from .measurement import BiasMeasurement, BiasSettings
-from .report import write_report
-from .verdict import Verdict, alerts_among
+from .bias.backgrounds import Source
+from .bias.decision import Criteria, release_check
+from .bias.measurement import BiasMeasurement, BiasSettings
+from .bias.report import SwapRow, write_file, write_report, write_swaps
+from .bias.verdict import Verdict, alerts_among
+from .board.bias import MOST_PICTURED, bias_summaries
+from .board.page import Page
+from .board.record import Moment
+from .concepts.summary import ClassConcepts
+from .distributed import Ranks, terminal_progress
+from .errors import SetupError
+from .isolation import HALF_PRECISION, isolated, private_random_state
+from .model import FrozenModel, check_module
+from .network import find_network, own_layers
+from .relevance.explainer import EstimatorName
+from .relevance.recipe import Rule, RuleName
+from .sampling.collector import MEMORY_GB, Collector, Groups, check_groups, check_memory
+from .sampling.step import Step
+from .tasks import Task
+from .tasks.infer import check_task
+from .tasks.names import read_class_names
+
+_MOMENT = Moment("audit", None, None)
 
 
 @dataclass(frozen=True)
@@ -48,18 +53,36 @@ class AuditResult:
     classes: list[ClassConcepts] = field(repr=False)
     notes: list[str]
     _criteria: Criteria = field(repr=False)
+    _swaps: list[SwapRow] = field(repr=False)
+    _page: Page = field(repr=False)
 
     @property
     def alerts(self) -> list[Verdict]:
         """The verdicts that are alerts, the largest reliance first."""
         return alerts_among(self.verdicts)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the monitor's JSON report to ``path``."""
-        if not os.fspath(path).lower().endswith(".json"):
-            raise SetupError(f"A report is JSON, so its name must end in .json, unlike {path!r}.")
-        run = {"stage": "audit", "epoch": None, "step": None}
-        write_report(os.fspath(path), run, self._criteria, self.verdicts)
+    def save(
+        self, path: str | os.PathLike[str], checkpoint: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Write one of the monitor's files, by the suffix of ``path``.
+
+        Args:
+            path: ``.html`` for the page with all pictures, ``.json`` for the verdicts, or ``.csv``
+                for each swap's scores.
+            checkpoint: the file that the weights came from, which the first two then name.
+        """
+        path, named = os.fspath(path), None if checkpoint is None else os.fspath(checkpoint)
+        suffix = os.path.splitext(path)[1].lower()
+        if suffix == ".html":
+            write_file(path, self._page.html(named))
+        elif suffix == ".json":
+            write_report(
+                path, asdict(_MOMENT) | {"checkpoint": named}, self._criteria, self.verdicts
+            )
+        elif suffix == ".csv":
+            write_swaps(path, self._swaps)
+        else:
+            raise SetupError(f"The name must end in .html, .json or .csv, unlike {path!r}.")
 
 
 def audit(
@@ -138,9 +161,13 @@ def audit(
         assert frozen is not None
         with isolated(device, exact=False):
             measured = BiasMeasurement(frozen, sample, collector.reader, settings, layers)
-        notes = collector.notes() + measured.notes
+            classes = measured.classes(top_concepts)
+            summaries = bias_summaries(measured, measured.verdicts, classes[:MOST_PICTURED])
+        notes, page = collector.notes() + measured.notes, Page()
+    summaries.draw()
+    page.add("context_bias", _MOMENT, summaries.blobs)
     result = AuditResult(
-        measured.verdicts, measured.classes(top_concepts), notes, settings.criteria
+        measured.verdicts, classes, notes, settings.criteria, measured.swap_rows(), page
     )
     for alert in result.alerts:
         if on_alert is not None:
