@@ -38,7 +38,9 @@ class CocoFolder(Dataset):
             print(f"Left out, as the model has no such class: {', '.join(unknown)}")
         self.annotations = defaultdict(list)
         for annotation in data["annotations"]:
-            if self.labels[annotation["category_id"]] is not None and not annotation.get("iscrowd"):
+            # Some exports hold the flag as text.
+            is_crowd = int(annotation.get("iscrowd") or 0)
+            if self.labels[annotation["category_id"]] is not None and not is_crowd:
                 self.annotations[annotation["image_id"]].append(annotation)
         self.transform = v2.Compose(
             [

@@ -31,6 +31,7 @@ from .network import find_network, own_layers
 from .relevance.explainer import EstimatorName
 from .relevance.recipe import Rule, RuleName
 from .sampling.collector import MEMORY_GB, Collector, Groups, check_groups, check_memory
+from .sampling.colours import Bands, check_bands
 from .sampling.step import Step
 from .tasks import Task
 from .tasks.infer import check_task
@@ -104,6 +105,7 @@ def audit(
     seed: int = 0,
     backgrounds: Source | None = None,
     groups: Groups | None = None,
+    bands: Bands | None = None,
     memory_gb: float = MEMORY_GB,
     on_alert: Callable[[Verdict], object] | None = None,
     fail_on_alert: bool = False,
@@ -154,13 +156,15 @@ def audit(
                 step.try_out(device)
             if frozen is None and (one := collector.check(step, device)):
                 assert collector.reader.task is not None
+                check_bands(bands, len(one.images[0]))
                 frozen = FrozenModel(network, collector.reader.task, device)
                 layers, _ = settings.check(frozen, one, layers, collector.reader)
             collector.add(step, device)
         sample = collector.sample(device, Ranks(progress=terminal_progress))
         assert frozen is not None
         with isolated(device, exact=False):
-            measured = BiasMeasurement(frozen, sample, collector.reader, settings, layers)
+            collector.check_numbering(frozen, sample)
+            measured = BiasMeasurement(frozen, sample, collector.reader, settings, layers, bands)
             classes = measured.classes(top_concepts)
             summaries = bias_summaries(measured, measured.verdicts, classes[:MOST_PICTURED])
         notes, page = collector.notes() + measured.notes, Page()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -21,7 +21,8 @@ from .isolation import HALF_PRECISION, full_precision, isolated
 from .module_state import evaluating
 from .tasks import Batch, Prediction, Task
 from .tasks.infer import check_task, infer_task
-from .tracing.recorder import FullPrecision
+from .tasks.logits import SeveralHeads
+from .tracing.recorder import FullPrecision, Recorder
 
 Result = TypeVar("Result")
 #: Makes the context in which the user's own passes run, such as an autocast.
@@ -108,9 +109,12 @@ class FrozenModel:
         """
 
         def run(part: Batch) -> list[Prediction]:
-            images = full_precision(part.stacked()) if exact else part.stacked()
+            convert = full_precision if exact else torch.as_tensor
             with nullcontext() if exact else self._precision():
-                return self.task.predict(self.module, images, part)
+                with suppress(SeveralHeads):
+                    return self.task.predict(self.module, convert(part.stacked()), part)
+                with Recorder(images := convert(part.stacked())):
+                    return self.task.predict(self.module, images, part)
 
         def work(places: slice) -> list[Prediction]:
             return self.call(partial(run, batch[places]), exact)
@@ -199,7 +203,7 @@ def read_inputs(module: Any, images: Any, targets: Any, task: Any) -> tuple[Froz
     """The arguments that the package's functions have in common."""
     check_module(module)
     check_task(task)
-    task = task or infer_task(targets)
+    task = task or infer_task(targets, module)
     batch = task.parse(images, targets)
     if not batch:
         raise SetupError("There are no images to explain.")

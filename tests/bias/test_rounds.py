@@ -66,8 +66,9 @@ def test_a_companion_that_the_model_ignores_is_not_blamed():
 def test_an_alert_names_the_concept_on_the_background():
     boat = verdicts(Additive(1), scenes(), concepts=True, layers="concepts")["boat"]
     [carrier] = boat.concepts
-    assert (carrier.layer, carrier.index) == ("concepts", 2) and carrier.context > 0.99
-    assert carrier.fall == pytest.approx(0.38, abs=0.03) and "concepts #2" in str(boat)
+    assert (carrier.layer, carrier.index) == ("features", 2) and carrier.context > 0.99
+    assert carrier.fall == pytest.approx(0.38, abs=0.03) and "features #2" in str(boat)
+    assert carrier.restored == pytest.approx(1) == boat.restored and boat.restored_by_chance == 0
 
 
 @pytest.mark.parametrize("reliance", [0.0, 0.7])

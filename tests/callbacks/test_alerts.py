@@ -55,9 +55,10 @@ def test_each_validation_has_a_report_of_its_own(tmp_path):
     for reliance in (0.7, 0):
         trainer.validate(Watched(Segmenter(reliance)), batches(scenes(40)), verbose=False)
         paths.append(Path(monitor.report_path))
-    assert sorted(Path(trainer.log_dir, "conceptwatch").iterdir()) == sorted(paths)
+    files = [path.with_suffix(kind) for path in paths for kind in (".json", ".csv", ".html")]
+    assert sorted(Path(trainer.log_dir, "conceptwatch").iterdir()) == sorted(files)
     report = json.loads(paths[0].read_text(), parse_constant=pytest.fail)
-    assert (report["format_version"], report["stage"], report["threshold"]) == (3, "validate", 0.1)
+    assert (report["format_version"], report["stage"], report["threshold"]) == (4, "validate", 0.1)
     boat = report["classes"][1]
     assert (boat["name"], boat["status"], boat["objects"]) == ("<b>|木\n", "alert", 20)
     assert boat["lower"] < boat["reliance"] == pytest.approx(0.7, abs=0.01)

@@ -17,7 +17,7 @@ def test_a_detectors_figures_are_those_of_the_functions(tmp_path):
     trainer.validate(module, boxes_loader(images, targets), verbose=False)
     expected = {}
     for method in ("crown_cam", "score_cam", "eigen_cam", "grad_cam"):
-        cams = getattr(cw.cam, method)(module.detector, images, "cells", channels=32)
+        cams = getattr(cw.cam, method)(module.detector, images, "cells")
         expected |= {
             f"camiou/{method}/{k}": float(v)
             for k, v in cw.functional.cam_iou(cams, targets).items()

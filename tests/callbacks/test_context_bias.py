@@ -27,6 +27,9 @@ def test_the_figures_are_the_means_of_what_explain_gives():
     result = cw.explain(module, images, masks, LAYER)
     metric = cw.ContextScore(num_classes=3, per_class=True)
     metric.update(result)
+    ranking = cw.explain(module, images, masks, LAYER, "epsilon", signed_concepts=0).relevance[
+        LAYER
+    ]
     assert len(monitor.classes) >= 2
     for found in monitor.classes:
         assert found.layers[0].context == pytest.approx(float(metric.compute()[found.label]))
@@ -38,7 +41,7 @@ def test_the_figures_are_the_means_of_what_explain_gives():
         assert score == pytest.approx((shares * context).nansum(1).mean().item(), abs=1e-5)
         outside = (heatmaps * (masks[0] != found.label)).sum((1, 2)) / heatmaps.sum((1, 2))
         assert score == pytest.approx(outside.mean().item(), abs=0.02)
-        top = found.layers[0].concepts[0]
+        top, shares = found.layers[0].concepts[0], cw.functional.relevance_share(ranking[own])
         assert found.objects == len(own) and top.index == shares.mean(0).argmax()
         assert top.relevance == pytest.approx(shares.mean(0).max().item(), abs=1e-5)
         assert top.context == pytest.approx(context[:, top.index].nanmean().item(), abs=1e-5)

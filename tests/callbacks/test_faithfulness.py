@@ -31,7 +31,7 @@ def test_the_figures_are_those_of_the_functions(trained, tmp_path, capsys):
     board = TensorBoardLogger(tmp_path)
     trainer = trainer_with(cw.FaithfulnessMonitor(layers=LAYER, objects=24), logger=board)
     trainer.validate(trained, loader(), verbose=False)
-    curves = cw.flip_curves(trained, *dataset().tensors, LAYER)
+    curves = cw.flip_curves(trained, *dataset().tensors, LAYER, "epsilon")
     labels = torch.tensor([found.label for found in curves.objects])
     expected = {
         f"complexity/{LAYER}/{key}": value
@@ -49,7 +49,7 @@ def test_the_figures_are_those_of_the_functions(trained, tmp_path, capsys):
         assert written.Scalars(name)[0].value == pytest.approx(float(value), rel=1e-3)
     assert written.Tags()["images"] == [f"faithfulness/{LAYER}"]
     assert logged(trainer, "faithfulness/")["faithfulness/margin"] > 0.1
-    assert "no better than random" not in capsys.readouterr().out
+    assert f"of {LAYER} faithfully" in capsys.readouterr().out
 
 
 def test_it_says_when_the_ranking_is_no_better_than_random(trained, capsys):

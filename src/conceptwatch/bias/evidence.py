@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -141,7 +143,8 @@ def _carriers(
 ) -> tuple[Carrier, ...]:
     def mean(side: int, row: int, channel: int) -> float:
         own = [found[n, "scores"][row, channel] for n in sides[side] if (n, "scores") in found]
-        return float(torch.tensor(own).nanmean()) if own or row else 0.0
+        known = [float(each) for each in own if not each.isnan()]
+        return fmean(known) if known else (math.nan if row else 0.0)
 
     return tuple(
         Carrier(cause.layer, k, mean(0, 0, k) - mean(1, 0, k), mean(0, 1, k), share)

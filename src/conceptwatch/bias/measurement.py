@@ -17,7 +17,7 @@ from ..relevance.explainer import EstimatorName, Explainer, Method
 from ..relevance.modules import hidden_layers
 from ..relevance.recipe import RANKING_RULE, Rule, RuleName
 from ..sampling import Sample
-from ..sampling.colours import sample_colours
+from ..sampling.colours import Bands, sample_colours
 from ..sampling.preparation import Preparation
 from ..sampling.reader import BatchReader
 from ..tasks import Batch
@@ -128,6 +128,7 @@ class BiasMeasurement:
         reader: BatchReader,
         settings: BiasSettings,
         layers: Layers,
+        bands: Bands | None = None,
         held: Collection[tuple[int, int]] = (),
     ) -> None:
         self.sample = sample.narrowed(settings.sampled_per_class)
@@ -138,7 +139,7 @@ class BiasMeasurement:
         self.explainer: Explainer | None = None
         self.notes: list[str] = []
         self.responses: dict[tuple[int, int], list[Response]] = {}
-        self.swaps, self.colours = 0, sample_colours(self.sample)
+        self.swaps, self.colours = 0, sample_colours(self.sample, bands)
         if absent := listed(self._names.beyond(self.sample.objects)):
             self.notes.append(f"no figures for {absent}: not among the validation labels")
         if settings.method is not None:
@@ -208,9 +209,15 @@ class BiasMeasurement:
         gaps = [c.name for c in self.classes(0) if any(math.isnan(e.context) for e in c.layers)]
         if unreached := listed(gaps):
             self.notes.append(
-                f"context scores are absent for {unreached} in layers that no positive relevance "
-                'reaches. For a class that rests on negative weights, try rule="gradient"'
+                f"context scores are absent for {unreached} where no pixel is background, and in "
+                "layers that no positive relevance reaches" + self._advice_on_rule()
             )
+
+    def _advice_on_rule(self) -> str:
+        method = self.settings.method
+        if method is None or method.rule.name == "gradient":
+            return ""
+        return '. For a class that rests on negative weights, try rule="gradient"'
 
     def classes(self, top: int) -> list[ClassConcepts]:
         """Each explained class with its ``top`` concepts a layer."""
@@ -221,7 +228,7 @@ class BiasMeasurement:
         sample = sample.narrowed(count)
         if backgrounds is None:
             return sample
-        store = partial(backgrounds.store, sample, count, sample_colours(sample), preparation)
+        store = partial(backgrounds.store, sample, count, self.colours, preparation)
         objects = [label for label in sample.objects if not sample.is_large(label)]
         return sample.with_backgrounds(sample.ranks.gather(store)[0], objects)
 

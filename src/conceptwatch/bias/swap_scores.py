@@ -18,6 +18,7 @@ from ..sampling.fingerprint import fingerprints
 from ..sampling.sampler import Sampler
 from ..sampling.store import ImageStore
 from ..tasks import Task
+from ..tasks.numbering import MaskValues
 from .donors import Donors
 from .swapper import Swapper
 
@@ -50,7 +51,9 @@ def swap_backgrounds(
         tensor([0, 1])
     """
     frozen, batch = read_inputs(model, images, targets, task)
-    batch = frozen.task.annotate(batch, next(frozen.predict(batch[0], exact=False)).num_classes)
+    outputs = next(frozen.predict(batch[0], exact=False)).num_classes
+    batch = frozen.task.annotate(batch, outputs)
+    MaskValues().add(batch.annotations).check(outputs)
     everything = max(len(batch), sum(len(each.labels) for each in batch.annotations))
     with closing(ImageStore(MEMORY_GB)) as store, isolated(batch.device, exact=False):
         sampler = Sampler(everything, store)

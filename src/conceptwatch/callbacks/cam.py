@@ -23,7 +23,7 @@ from ..functional.camiou import check_threshold
 from ..model import FrozenModel
 from ..network import Layers
 from ..sampling import Sample
-from ..sampling.colours import sample_colours
+from ..sampling.colours import Bands, sample_colours
 from ..sampling.sample import group_by
 from ..tasks import Annotation, Batch, Task
 from ..tasks.names import ClassNames, listed
@@ -55,6 +55,7 @@ class CAMMonitor(Monitor):
             and Crown-CAM's is then logged as ``crown_cam_capped``.
         threshold: as in ``CAMIoU``.
         batch_size: as in ``cw.cam.compute``.
+        bands: as for ``ContextBiasMonitor``, and by default that one's.
         every_n_epochs: in ``fit``, measure only in every n-th epoch, and the final weights.
         budget: as for ``ContextBiasMonitor``.
 
@@ -84,6 +85,7 @@ class CAMMonitor(Monitor):
         channels: int | None = None,
         threshold: float = 0.4,
         batch_size: int | None = None,
+        bands: Bands | None = None,
         every_n_epochs: int = 1,
         budget: float | None = 0.05,
     ) -> None:
@@ -93,7 +95,7 @@ class CAMMonitor(Monitor):
         check_label(label)
         self._methods = None if methods is None else read_methods(methods)
         self._label, self._images, self._threshold = label, images, threshold
-        self._include_background = include_background
+        self._include_background, self.bands = include_background, bands
         self._settings = CamSettings(channels, batch_size=batch_size)
 
     @property
@@ -134,7 +136,7 @@ class CAMMonitor(Monitor):
             _CROWN_IMAGES if "crown_cam" in self._methods_for(task) else _IMAGES
         )
         sample = sample.narrowed(self.sampled_per_class)
-        colours = sample_colours(sample)
+        colours = sample_colours(sample, self._bands)
 
         def work(own: list[bytes]) -> tuple[list[Coverage], list[Row], int, int]:
             images, passes = self._coverages(model, sample.load(own), sample.ranks)

@@ -26,6 +26,7 @@ from ..relevance.explainer import EstimatorName
 from ..relevance.recipe import Rule, RuleName
 from ..sampling import Sample
 from ..sampling.collector import MEMORY_GB, Groups, check_groups, check_memory
+from ..sampling.colours import Bands
 from ..tasks import Batch, Task
 from .console import guard, say
 from .loggers import new_report_path, upload_report
@@ -64,6 +65,7 @@ class ContextBiasMonitor(Monitor):
             foreign backgrounds. A class that is in every image needs them for an alert.
         groups: ``batch → one name or number an image``, for its video, patient or site. The images
             of a group count as one observation. By default, near-identical images do.
+        bands: the three channels that pictures show as red, green and blue. By default the first.
         memory_gb: the most CPU memory for the sampled images. The rest go to a temporary file.
         on_alert: called with a class's ``Verdict`` when its alert starts and when it clears;
             under DDP on rank 0 only.
@@ -110,6 +112,7 @@ class ContextBiasMonitor(Monitor):
         seed: int = 0,
         backgrounds: Source | None = None,
         groups: Groups | None = None,
+        bands: Bands | None = None,
         memory_gb: float = MEMORY_GB,
         on_alert: Callable[[Verdict], object] | None = None,
         fail_on_alert: bool = False,
@@ -132,6 +135,7 @@ class ContextBiasMonitor(Monitor):
         )
         self.memory_gb, self._pictured = memory_gb, pictured_classes or _PICTURED_IN_FIT
         self.groups, self._on_alert, self._fail_on_alert = groups, on_alert, fail_on_alert
+        self.bands = bands
         self.load_state_dict({})
 
     @property
@@ -171,7 +175,7 @@ class ContextBiasMonitor(Monitor):
         # A release check depends on nothing that came before it.
         held = self._alert_state.open if moment.stage == "fit" else ()
         measured = BiasMeasurement(
-            model, sample, self.collector.reader, settings, self._layers, held
+            model, sample, self.collector.reader, settings, self._layers, self._bands, held
         )
         self.verdicts, self.classes = measured.verdicts, measured.classes(settings.top_concepts)
         if moment.stage == "fit":

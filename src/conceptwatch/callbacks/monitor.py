@@ -23,10 +23,12 @@ from ..module_state import evaluating
 from ..network import Layers, find_network, own_layers
 from ..sampling import Sample
 from ..sampling.collector import MEMORY_GB, Collector, Groups
+from ..sampling.colours import Bands, check_bands
 from ..sampling.step import Step
 from ..tasks import Batch, Task
 from ..tasks.infer import check_task
 from ..tasks.names import read_class_names
+from ..tasks.numbering import NumberingError
 from .background import wait_for_background
 from .budget import Budget
 from .console import guard, say, warn
@@ -59,6 +61,7 @@ class Monitor(Callback, ABC):
         collector: holds the sample. Monitors that watch the same thing share one.
         memory_gb: the most memory for the sample, if it sets one.
         groups: which of the sample's images belong together, if it says so.
+        bands: the channels that pictures show, if it says so.
         page: what all monitors of the run have shown.
         html_path: where that was written.
     """
@@ -85,6 +88,7 @@ class Monitor(Callback, ABC):
         self.collector = Collector(None, None)
         self.memory_gb: float | None = None
         self.groups: Groups | None = None
+        self.bands: Bands | None = None
         self._given_layers = [layers] if isinstance(layers, str) else layers
         self._every_n_epochs, self._budget = every_n_epochs, Budget(budget)
         self._scalars = TrainerScalars((*self.prefixes, f"cost/{self.key}/"))
@@ -100,6 +104,7 @@ class Monitor(Callback, ABC):
         first = next(m for m in monitors if _completed(m, monitors) == _completed(self, monitors))
         self.collector = Collector(task, class_names) if first is self else first.collector
         self.collector.groups = self.collector.groups or self.groups
+        self._bands = self.bands or next(filter(None, (m.bands for m in monitors)), None)
         self._memory_gb = min(filter(None, (m.memory_gb for m in monitors)), default=MEMORY_GB)
         self._layers: Layers = None
         self.page: Page = Page() if monitors[0] is self else monitors[0].page
@@ -347,6 +352,7 @@ class Monitor(Callback, ABC):
                 return
             if self._is_checked:
                 return
+            check_bands(self._bands, len(one.images[0]))
             layers = own_layers(module, network, self._given_layers)
             self._layers, names = self._check(self._frozen_model(trainer), one, layers)
         self._is_checked = True
@@ -370,6 +376,7 @@ class Monitor(Callback, ABC):
                 self._layers = known[0]  # Also for a rank that saw no batch.
                 ranks.gather(lambda: models.append(self._frozen_model(trainer)))
                 models[0].use_buffers_of_rank_0(ranks)
+                self.collector.check_numbering(models[0], sample)
                 summaries = self._measure(trainer, models[0], sample)
                 summaries.lines[:0] = self.collector.notes()
                 self._measured_weights = [weights_id(trainer)]
@@ -377,6 +384,8 @@ class Monitor(Callback, ABC):
         except Exception as error:
             if isinstance(error, InterruptedError) or trainer.received_sigterm:
                 exit_for_sigterm(trainer)
+            if isinstance(error, NumberingError) and trainer.state.fn != "fit":
+                raise
             self._forget()
             self._failure = f"{type(error).__name__}: {error}"
             step = trainer.global_step

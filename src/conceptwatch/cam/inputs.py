@@ -19,7 +19,7 @@ from ..relevance.positions import Grid, grid_of
 from ..relevance.recording import record
 from ..relevance.splitting import split_by_image
 from ..tasks import Batch, Prediction
-from ..tasks.base import are_finite
+from ..tasks.prediction import are_finite
 from .activations import Activations, Frame, unit_range
 from .crown import kl_divergences
 

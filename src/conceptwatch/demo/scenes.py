@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
@@ -16,16 +19,17 @@ _GROUND_COLOURS = {
     "road": (0.4, 0.4, 0.42),
     "sand": (0.78, 0.68, 0.45),
 }
-# Rocks lie on land, count as background and look much like boats. So the water is worth learning.
+# Rocks lie on land, count as background and have the boats' colour. So the water is worth learning.
 _COLOURS = {
     ROCK: (0.85, 0.8, 0.8),
     BOAT: (0.85, 0.8, 0.8),
     CAR: (0.8, 0.15, 0.15),
     BALL: (0.8, 0.3, 0.9),
 }
+_BOAT_LIKE = [(0, 0.42), (0.3, 0.38), (0.4, 0.27), (0.6, 0.27),
+              (0.7, 0.38), (1, 0.42), (0.87, 0.73), (0.13, 0.73)]  # fmt: skip
 _OUTLINES = {
-    ROCK: [(0, 0.42), (0.3, 0.38), (0.4, 0.27), (0.6, 0.27),
-           (0.7, 0.38), (1, 0.42), (0.87, 0.73), (0.13, 0.73)],
+    ROCK: [(0.05, 0.75), (0.1, 0.5), (0.3, 0.3), (0.55, 0.25), (0.8, 0.38), (0.95, 0.75)],
     BOAT: [(0, 0.4), (0.35, 0.4), (0.35, 0.25), (0.65, 0.25),
            (0.65, 0.4), (1, 0.4), (0.85, 0.75), (0.15, 0.75)],
     CAR: [(0, 0.45), (0.2, 0.45), (0.3, 0.25), (0.7, 0.25),
@@ -47,27 +51,39 @@ def ground(kind: str, size: int, random: np.random.Generator) -> np.ndarray:
     return np.array(_GROUND_COLOURS[kind]) + random.normal(0, 0.03, 3) + pattern[..., None]
 
 
-def silhouette(label: int, size: int, width: float, random: np.random.Generator) -> np.ndarray:
-    """A size × size mask of the class's shape, about ``width`` pixels wide, at a random place."""
-    points = (
-        np.array(_OUTLINES[label]) + random.normal(0, 0.02, (len(_OUTLINES[label]), 2))
-    ) * width
+def silhouette(
+    outline: Sequence[Any], size: int, width: float, random: np.random.Generator
+) -> np.ndarray:
+    """A size × size mask of this shape, about ``width`` pixels wide, at a random place."""
+    points = (np.array(outline) + random.normal(0, 0.02, (len(outline), 2))) * width
     canvas = Image.new("1", (size, size))
     corner = random.uniform(1, size - width - 1, 2)
     ImageDraw.Draw(canvas).polygon([tuple(point) for point in points + corner], fill=1)
     return np.array(canvas)
 
 
-def scenes(count: int, seed: int, size: int = 64) -> TensorDataset:
-    """Images (3 × size × size) with one object each, and their masks of class indices."""
+def scenes(
+    count: int, seed: int, size: int = 64, *, look_alike: bool = False, is_biased: bool = True
+) -> TensorDataset:
+    """Images (3 × size × size) with one object each, and their masks of class indices.
+
+    Rocks are round, unless they ``look_alike``. Without the bias, boats are found on land alone.
+    """
     random = np.random.default_rng(seed)
     images, masks = [], []
     for _ in range(count):
         label = int(random.integers(1, len(CLASS_NAMES)))
-        kind = "water" if label == BOAT else random.choice(GROUNDS)
+        kind = random.choice(GROUNDS)
+        if label == BOAT:
+            kind = "water" if is_biased else random.choice(GROUNDS[1:])
         image = ground(kind, size, random)
         for thing in [label] if kind == "water" else [ROCK, label]:
-            region = silhouette(thing, size, random.uniform(0.3, 0.45) * size, random)
+            region = silhouette(
+                _BOAT_LIKE if thing == ROCK and look_alike else _OUTLINES[thing],
+                size,
+                random.uniform(0.3, 0.45) * size,
+                random,
+            )
             image[region] = random.normal(_COLOURS[thing], 0.08)
         images.append(image.clip(0, 1))
         masks.append(region * label)

@@ -30,7 +30,7 @@ def cam_iou(
     Args:
         cams: one map an image, height × width in [0, 1].
         targets: for each image a dict with ``boxes`` (xyxy in pixels, or ``tv_tensors``), or a
-            mask that is 0 on the background.
+            mask that is 0 on the background. Boxes that are ``iscrowd`` are ignored.
         threshold: a pixel with at least this value counts as covered (equation 6).
         ignore_index: the mask value of pixels that are neither.
 
@@ -87,8 +87,14 @@ def _foreground(target: Any, cam: Tensor, ignore_index: int | None) -> tuple[Ten
     """Equation 7, and the pixels that are not ignored."""
     everywhere = torch.ones_like(cam, dtype=torch.bool)
     if isinstance(target, Mapping) and "boxes" in target:
-        corners = _corners(target["boxes"]).to(cam.device)
-        return box_region(corners, (cam.shape[0], cam.shape[1])), everywhere
+        corners, size = _corners(target["boxes"]).to(cam.device), (cam.shape[0], cam.shape[1])
+        flags = target.get("iscrowd", [0] * len(corners))
+        is_crowd = torch.tensor([int(flag) for flag in flags], device=cam.device) != 0
+        has_area = (corners[:, 2:] > corners[:, :2]).all(1)
+        objects, crowds = (
+            box_region(corners[has_area & own], size) for own in (~is_crowd, is_crowd)
+        )
+        return objects, objects | ~crowds
     if not isinstance(target, Tensor) or target.shape[-2:] != cam.shape or target.ndim > 3:
         shown = tuple(target.shape) if isinstance(target, Tensor) else type(target).__name__
         raise SetupError(
@@ -114,4 +120,4 @@ def _corners(boxes: Any) -> Tensor:
             f"Boxes must be xyxy in the map's pixels, and {corners[:3].tolist()} are not. Convert "
             "them with torchvision.ops.box_convert, and scale them if they are normalised."
         )
-    return corners[(corners[:, 2:] > corners[:, :2]).all(1)]
+    return corners

@@ -25,7 +25,8 @@ def object_context(
         ignore: like ``background``; 1 on pixels that are neither.
 
     Returns:
-        objects × concepts (or one value an object) in [0, 1], NaN where nothing is positive.
+        objects × concepts (or one value an object) in [0, 1]. NaN where nothing is positive, or
+        no pixel is background.
     """
     require_tensors(attributions=attributions, background=background)
     if attributions.ndim == 3:
@@ -36,10 +37,12 @@ def object_context(
             f"width, but the shape is {tuple(attributions.shape)}."
         )
     positive = attributions.to(torch.promote_types(attributions.dtype, torch.float32)).clamp(min=0)
-    if ignore is not None:
-        positive = positive * (1 - _as_weights("ignore", ignore, positive))
-    on_background = positive * _as_weights("background", background, positive)
-    return background_share(on_background.sum((2, 3)), positive.sum((2, 3)))
+    outside = _as_weights("background", background, positive)
+    valid = (
+        torch.ones_like(outside) if ignore is None else 1 - _as_weights("ignore", ignore, positive)
+    )
+    shares = background_share(*((positive * mask).sum((2, 3)) for mask in (outside * valid, valid)))
+    return shares.where((outside * valid).sum((2, 3)) > 0, torch.nan)
 
 
 def _as_weights(name: str, mask: Tensor, maps: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from ..errors import SetupError
 from ..isolation import isolated
 from ..model import FrozenModel
 from ..tasks import Annotation, Batch, Prediction
-from ..tasks.base import are_finite
+from ..tasks.numbering import MaskValues
+from ..tasks.prediction import are_finite
 from ..tracing.tape import Node, ancestry, varies
 from .attribution import Attribution
 from .context import Estimator, Latent, OnePass, per_concept
@@ -198,12 +199,15 @@ class Explainer:
 def map_finite(explainer: Explainer, work: Callable[[Trace], Result], batch: Batch) -> list[Result]:
     """``Explainer.map`` for a user's own batch, in which a bad image is an error."""
 
-    def checked(trace: Trace) -> Result:
+    def checked(trace: Trace) -> tuple[Result, Sequence[Annotation], int | None]:
         if not all(trace.is_finite):
             raise SetupError(
                 f"The model's scores for image {trace.places[trace.is_finite.index(False)]} are "
                 "NaN or infinite. Check the image and the weights."
             )
-        return work(trace)
+        return work(trace), trace.annotations, trace.predictions[0].num_classes
 
-    return explainer.map(checked, batch)
+    results, annotations, outputs = zip(*explainer.map(checked, batch), strict=True)
+    with explainer.model.task.own_advice():
+        MaskValues().add(each for own in annotations for each in own).check(outputs[0])
+    return list(results)

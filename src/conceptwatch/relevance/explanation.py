@@ -65,7 +65,7 @@ class Explanation:
         objects: in the order of the images, then of their labels.
         relevance: for each layer, objects × channels: the relevance summed over each channel.
         context: for each layer, objects × channels in [0, 1]. NaN where a concept has no positive
-            attribution, or was not among the ``signed_concepts``.
+            attribution or was not among the ``signed_concepts``, and where no pixel is background.
     """
 
     objects: list[Object]

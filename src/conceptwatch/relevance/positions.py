@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..tracing.tape import (
     CONVOLUTIONS,
+    DEFORMABLE,
     IMAGE,
     MATRIX_PRODUCTS,
     VIEW,
@@ -47,8 +48,9 @@ class Grid:
 
 def grid_of(node: Node, layer: Layer) -> Grid | None:
     """None if ``node`` is no map of the image. Class tokens and queries are left out."""
-    if len(node.shape) == 4 and node.shape[0] == layer.images and layer.axes[node.index] == 1:
-        is_cut_out = any(each.operation.startswith("torchvision::") for each in ancestry(node))
+    has_channels_first = node.channel_axis == 1 or (node.raw and layer.axes[node.index] == 1)
+    if len(node.shape) == 4 and node.shape[0] == layer.images and has_channels_first:
+        is_cut_out = any("roi_" in each.operation for each in ancestry(node))
         return None if is_cut_out else Grid(None)
     if len(node.shape) < 2:
         return None
@@ -79,7 +81,9 @@ def _positions(last: Node) -> Tensor:
 
 def _is_map(node: Node) -> bool:
     is_resampled = "pool2d" in node.operation or "upsample" in node.operation
-    return len(node.shape) == 4 and (node.operation in {IMAGE, *CONVOLUTIONS} or is_resampled)
+    return len(node.shape) == 4 and (
+        node.operation in {IMAGE, DEFORMABLE, *CONVOLUTIONS} or is_resampled
+    )
 
 
 def _from_sources(node: Node, found: dict[Node, Tensor]) -> Tensor:

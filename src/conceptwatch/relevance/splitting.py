@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 _MOST_IMAGES = 64
 # After these, one image may have more entries than another.
-_RAGGED = ("index", "index_select", "masked_select", "torchvision::")
+_RAGGED = ("index", "index_select", "masked_select", "torchvision::roi", "torchvision::ps_roi")
 
 
 class Inseparable(SetupError):

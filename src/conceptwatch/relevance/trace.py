@@ -56,7 +56,11 @@ class Trace:
     def scores(self, matches: Sequence[Match]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """That, and likewise the context scores."""
         found = self._scores(matches, True)
-        return {k: v[:, 0] for k, v in found.items()}, {k: v[:, 1] for k, v in found.items()}
+        # With no background to lie on, the share that does is unknown.
+        is_known = torch.tensor([match.background.area > 0 for match in matches], dtype=torch.bool)
+        is_known = on_device(is_known, self.like.device)[:, None]
+        context = {name: both[:, 1].where(is_known, torch.nan) for name, both in found.items()}
+        return {name: both[:, 0] for name, both in found.items()}, context
 
     def ranking(self, matches: Sequence[Match]) -> dict[str, Tensor]:
         """``relevance`` under the method's rule for ranking."""

@@ -11,8 +11,10 @@ from torch import Tensor
 from ..distributed import Ranks
 from ..errors import SetupError
 from ..isolation import isolated
+from ..model import FrozenModel
 from ..tasks import Batch, Task
 from ..tasks.forms import describe
+from ..tasks.numbering import MaskValues, check_against_model
 from .fingerprint import fingerprints
 from .names import image_names
 from .reader import BatchReader
@@ -26,7 +28,7 @@ MEMORY_GB = 2.0
 Groups = Callable[[Any], Iterable[Any]]
 # More unreadable labels than this are a wrong format, in which the others may be misread.
 _FEW_IMAGES, _SMALL_SHARE = 2, 0.05
-_MOST_NAMED = 5
+_MOST_NAMED, _COMPARED_IMAGES = 5, 8
 _UNSEEN = (
     "the step was not seen to call the network, so it gets the batch's images as they are. If "
     "they need preparing, do that in the task's forward="
@@ -42,6 +44,7 @@ class Collector:
         reader: knows the task and the class names.
         groups: which images belong together.
         step: the step that is running, if it is watched.
+        values: those of all masks.
         left_out: a line for each image that was left out of the sample.
     """
 
@@ -63,6 +66,7 @@ class Collector:
         self._requests: dict[object, int] = {}
         self._samplers: dict[int, Sampler] = {}
         self._images, self._has_step = 0, False
+        self.values = MaskValues()
         self._label_errors: list[str] = []
         self._last_place: str | None = None
         self._fault: str | None = None
@@ -126,6 +130,18 @@ class Collector:
             self._sample = Sample.pooled(parts)
         return self._sample
 
+    def check_numbering(self, model: FrozenModel, sample: Sample) -> None:
+        """Where the masks' values leave a doubt, the model's predictions settle it."""
+
+        def check() -> None:
+            ones = [sample.load([key]) for key in sample.images[:_COMPARED_IMAGES]]
+            predictions = [next(model.predict(one, exact=False)) for one in ones]
+            with model.task.own_advice():
+                check_against_model(predictions, [one.annotations[0] for one in ones])
+
+        if self.values.may_start_at_one(self.reader.num_classes):
+            sample.ranks.gather(check)
+
     def notes(self) -> list[str]:
         lines = [f"left out {line}" for line in self.left_out[:_MOST_NAMED]]
         if (more := len(self.left_out) - _MOST_NAMED) > 0:
@@ -163,6 +179,7 @@ class Collector:
         self._label_errors += reasons.values()
         unseen = range(len(readable) + len(errors), count)
         reasons |= dict.fromkeys(unseen, "The step did not prepare it for the network.")
+        self.values.add(one.annotations[0] for one in readable.values())
         batch, groups = Batch.joined([*readable.values()]), self._groups_of(step, count)
         usable = {}
         for place, (position, key) in enumerate(zip(readable, fingerprints(batch), strict=True)):
@@ -203,10 +220,16 @@ class Collector:
             if self._fault is not None:
                 raise RuntimeError(self._fault)
             setup = type(reader.task), reader.num_classes, reader.preparations
-            counts = self._images, self._label_errors, self.left_out, set(self._samplers)
+            counts = (
+                self._images,
+                self._label_errors,
+                self.left_out,
+                set(self._samplers),
+                self.values,
+            )
             return setup if reader.is_checked else None, *counts
 
-        setups, counts, errors, left_out, loaders = zip(*ranks.gather(state), strict=True)
+        setups, counts, errors, left_out, loaders, values = zip(*ranks.gather(state), strict=True)
         images, unreadable = sum(counts), [line for own in errors for line in own]
         lines = [
             line if ranks.world_size == 1 else f"rank {rank}'s {line}"
@@ -225,6 +248,12 @@ class Collector:
         reader.task, self.left_out = reader.task or task(), lines
         reader.preparations = preparations | reader.preparations
         reader.set_classes(num_classes)
+        self.values = MaskValues()
+        for own in values:
+            self.values.merge(own)
+        assert reader.task is not None
+        with reader.task.own_advice():
+            self.values.check(num_classes)
         return sorted(set().union(*loaders))
 
 

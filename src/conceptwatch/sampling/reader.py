@@ -10,9 +10,11 @@ import torch
 from ..errors import SetupError
 from ..model import FrozenModel
 from ..tasks import Batch, Task
-from ..tasks.forms import read_images, split_batch
+from ..tasks.base import split_usual
+from ..tasks.forms import read_images
 from ..tasks.infer import infer_task
 from ..tasks.names import ClassNames
+from ..tasks.numbering import MaskValues
 from .fingerprint import fingerprints
 from .preparation import Preparation, follow
 from .step import Step, are_equal
@@ -37,6 +39,7 @@ class BatchReader:
         self.is_checked = False
         self.preparations: dict[int, Preparation | None] = {}
         self.passed_over: dict[int, str] = {}
+        self._values = MaskValues()
         self._labelled: set[int] = set()
         self._unreadable: set[bytes | None] = set()
 
@@ -61,6 +64,9 @@ class BatchReader:
         self._unreadable |= {fingerprints(given[position])[0] for position in errors}
         if len(errors) > 1 or (errors and len(self._unreadable) > 1):
             raise next(iter(errors.values()))
+        with self.task.own_advice():
+            self._values.add(one.annotations[0] for one in readable.values())
+            self._values.check(self.num_classes, is_complete=False)
         self.names.require(k for one in readable.values() for k in one.annotations[0].labels)
         return next((one for one in readable.values() if one.images[0].isfinite().all()), None)
 
@@ -88,8 +94,9 @@ class BatchReader:
     def _parse(self, step: Step, device: torch.device) -> Batch | None:
         """Of several loaders, some may serve other purposes, as long as one has labels."""
         try:
-            task = self.task or infer_task(split_batch(step.batch)[1])
-            batch = task.parse(*task.split(step.batch))
+            task = self.task or infer_task(split_usual(step.batch)[1], step.module)
+            with task.own_advice():
+                batch = task.parse(*task.split(step.batch))
         except Exception as error:
             others = len(self.passed_over.keys() - {step.loader})
             if step.loader in self._labelled or others == step.loaders - 1:

@@ -19,6 +19,7 @@ from ..batching import to_host
 from ..isolation import private_random_state
 from ..module_state import evaluating, kept_buffers
 from ..tasks.forms import IMAGE_KEYS
+from ..tasks.libraries import ask_libraries
 
 Images = Tensor | Sequence[Tensor]
 
@@ -121,7 +122,8 @@ class Step:
 
         def note(key: object, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
             named = sorted(kwargs, key=lambda name: name not in IMAGE_KEYS)
-            images = next(filter(_are_images, [*args, *map(kwargs.get, named)]), None)
+            given = map(_unpacked, [*args, *map(kwargs.get, named)])
+            images = next(filter(_are_images, given), None)
             if images is None or key not in removers:
                 return
             # Some layers take a slower path while they have a hook.
@@ -173,6 +175,11 @@ def are_equal(first: Images, second: Images) -> bool:
 
 def _copy(batch: Any) -> Any:
     return tree_map_only(Tensor, Tensor.clone, batch)
+
+
+def _unpacked(value: Any) -> Any:
+    known = ask_libraries(lambda library: library.images(value))
+    return value if known is None else known["pixel_values"]
 
 
 def _are_images(value: Any) -> bool:

@@ -1,8 +1,9 @@
 """A user's batch → ``Batch``, and a model's output → predictions and scores."""
 
-from .base import Match, Prediction, Task
+from .base import Match, Task
 from .batch import Annotation, Batch
 from .detection import Detection
+from .prediction import Prediction
 from .rle import Mask
 from .segmentation import Segmentation
 

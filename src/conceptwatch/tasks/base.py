@@ -3,52 +3,26 @@
 from __future__ import annotations
 
 import inspect
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..batching import to_host
 from ..errors import SetupError
-from ..isolation import full_precision
 from .batch import Annotation, Batch
 from .forms import describe, split_batch
+from .libraries import ask_libraries
+from .prediction import Prediction
 from .rle import Mask, Size, decode_masks
 
-
-@dataclass(frozen=True)
-class Prediction:
-    """The model's answer for one image. Relevance starts at ``scores``.
-
-    ``num_classes`` is None where the output does not tell.
-    """
-
-    scores: Tensor
-    num_classes: int | None
-
-    #: True where the scores are known to have passed a sigmoid or softmax.
-    holds_probabilities: ClassVar[bool] = False
-
-    @cached_property
-    def winners(self) -> Tensor:
-        """Where the scores' first axis is the classes: the highest at each place."""
-        return self.scores.max(0)[1]
-
-    @cached_property
-    def log_total(self) -> Tensor:
-        """Likewise, the log of the softmax's denominator, in at least float32."""
-        return full_precision(self.scores).logsumexp(0)
-
-
-def are_finite(predictions: Sequence[Prediction]) -> list[bool]:
-    # The ends are NaN if any value is, and need no copy of the scores.
-    ends = [torch.stack(e.scores.aminmax()) if e.scores.numel() else e.scores for e in predictions]
-    return [bool(own.isfinite().all()) for own in to_host(ends)]
+_OPTIONAL = ("labels", "targets", "mask_labels", "class_labels", "pixel_mask")
 
 
 @dataclass(frozen=True)
@@ -69,7 +43,7 @@ class Match:
     valid: Mask
     box: tuple[float, float, float, float] | None = None
 
-    @property
+    @cached_property
     def background(self) -> Mask:
         return self.valid - self.region
 
@@ -95,7 +69,7 @@ class Task(ABC):
     def split(self, batch: Any) -> tuple[Any, Any]:
         """A data loader's batch → (images, targets)."""
         if self.batch is None:
-            return split_batch(batch)
+            return split_usual(batch)
         pair = self.batch(batch)
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise SetupError(f"batch= must return (images, targets), but gave {describe(pair)}.")
@@ -106,7 +80,8 @@ class Task(ABC):
         if batch.targets is None:
             return batch
         pairs = zip(batch.targets, batch.annotations, strict=True)
-        annotations = [self.read_target(target, blank, num_classes) for target, blank in pairs]
+        with self.own_advice():
+            annotations = [self.read_target(target, blank, num_classes) for target, blank in pairs]
         return replace(batch, annotations=annotations, targets=None)
 
     def run(self, model: nn.Module, images: Tensor, batch: Batch) -> Any:
@@ -115,27 +90,40 @@ class Task(ABC):
         try:
             if self.forward is not None:
                 return self.forward(model, given)
-            if batch.annotations[0].has_pixel_mask and _takes_pixel_mask(model):
-                masks = decode_masks([each.inside for each in batch.annotations], images.device)
-                return model(given, pixel_mask=masks.long())
-            return model(given)
+            inside = None
+            if batch.annotations[0].has_pixel_mask:
+                inside = decode_masks([each.inside for each in batch.annotations], images.device)
+            own = ask_libraries(lambda library: library.network_input(model, images, inside))
+            return model(given if own is None else own, **_further_arguments(model, inside))
         except (SetupError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            name = type(self).__name__
             raise SetupError(
                 f"The model failed on the images {describe(given)}: {error!r}. If your step "
-                f"prepares the images or passes more arguments, do the same in task=cw.{name}("
-                "forward=lambda model, images: ...), or name the network with model=."
+                f"prepares the images or passes more arguments, do the same in "
+                f"task=cw.{type(self).__name__}(forward=lambda model, images: ...). The model is "
+                f"a {type(model).__name__}, and a monitor's model= can name another part."
             ) from error
+
+    @contextmanager
+    def own_advice(self) -> Iterator[None]:
+        """An error that would advise an argument that was given points to that one instead."""
+        try:
+            yield
+        except SetupError as error:
+            for name in filter(partial(getattr, self), ("batch", "forward", "output")):
+                advice = rf"task=cw\.\w+\({name}=(?:[^()]|\([^()]*\))*\)"
+                error.args = tuple(re.sub(advice, f"your {name}= function", t) for t in error.args)
+            raise
 
     def predict(self, model: nn.Module, images: Tensor, batch: Batch) -> list[Prediction]:
         """``run``, and one prediction for each image."""
-        output = self.run(model, images, batch)
-        if self.output is None:
-            return self.decode(output, model, batch.annotations)
-        pairs = zip(_split_output(output, len(batch)), batch.annotations, strict=True)
-        return [self.decode(self.output(own), model, [annotation])[0] for own, annotation in pairs]
+        with self.own_advice():
+            output = self.run(model, images, batch)
+            if self.output is None:
+                return self.decode(output, model, batch.annotations)
+            pairs = zip(_split_output(output, len(batch)), batch.annotations, strict=True)
+            return [self.decode(self.output(own), model, [each])[0] for own, each in pairs]
 
     @abstractmethod
     def parse(self, images: Any, targets: Any) -> Batch:
@@ -229,8 +217,19 @@ class Task(ABC):
         return given
 
 
-def _takes_pixel_mask(model: nn.Module) -> bool:
-    return "pixel_mask" in inspect.signature(model.forward).parameters
+def split_usual(batch: Any) -> tuple[Any, Any]:
+    """(images, targets) of a library's batch, or of a plain one."""
+    return ask_libraries(lambda library: library.split(batch)) or split_batch(batch)
+
+
+def _further_arguments(model: nn.Module, inside: Tensor | None) -> dict[str, Any]:
+    """The padding, if it takes that. Labels that it requires serve only its loss."""
+    parameters = list(inspect.signature(model.forward).parameters.values())[1:]
+    is_required = {each.name: each.default is each.empty for each in parameters}
+    given: dict[str, Any] = dict.fromkeys(filter(is_required.get, _OPTIONAL))
+    if inside is not None and "pixel_mask" in is_required:
+        given["pixel_mask"] = inside.long()
+    return given
 
 
 def _split_output(output: Any, count: int) -> list[Any]:

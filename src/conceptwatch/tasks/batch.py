@@ -29,6 +29,7 @@ class Annotation:
         outlines: each object's mask, or None where it has only a box.
         multilabel: whether each class is a yes or no of its own.
         roi: the weights of ``Segmentation(roi=...)``.
+        unknown_values: those of its mask that were ignored as the model has no such class.
     """
 
     inside: Mask
@@ -40,6 +41,7 @@ class Annotation:
     outlines: tuple[Mask | None, ...] = ()
     multilabel: bool = False
     roi: Tensor | None = None
+    unknown_values: tuple[int, ...] = ()
 
     @property
     def size(self) -> Size:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision import tv_tensors
@@ -20,8 +21,8 @@ from .rle import Mask, encode_masks
 BoxFormat = Literal[
     "xyxy", "xywh", "cxcywh", "normalized_xyxy", "normalized_xywh", "normalized_cxcywh"
 ]
-_LABEL_KEYS = ("labels", "class_labels", "cls", "label")
-_PER_IMAGE_KEYS = (*BOX_KEYS, *_LABEL_KEYS, "masks", "iscrowd")
+LABEL_KEYS = ("labels", "class_labels", "cls", "label")
+_PER_IMAGE_KEYS = (*BOX_KEYS, *LABEL_KEYS, "masks", "iscrowd")
 MOST_OBJECTS = 10_000
 
 
@@ -36,6 +37,8 @@ def per_image(targets: Any, count: int) -> list[Mapping[str, Any]]:
                 f"YOLO targets must be rows of (image, class, cx, cy, w, h), but for {count} "
                 f"images the first column holds {owners.unique().tolist()[:8]}."
             )
+        if targets["bboxes"].shape[1:] == (5,):
+            raise SetupError("The targets are rotated boxes, which are not supported.")
         own = [{key: targets[key][owners == i] for key in ("cls", "bboxes")} for i in range(count)]
         if isinstance(targets.get("masks"), Tensor):
             for target, masks in zip(
@@ -74,9 +77,9 @@ def _yolo_masks(masks: Tensor, owners: Tensor, count: int) -> list[Tensor]:
 def read_boxes(
     target: Mapping[str, Any], blank: Annotation, box_format: BoxFormat | None
 ) -> Annotation:
-    """One image's target. Crowd regions, boxes with no area and padding rows are left out."""
+    """One image's target. Crowds are ignored. Boxes with no area and padding rows are left out."""
     given = next((target[key] for key in BOX_KEYS if key in target), None)
-    classes = next((target[key] for key in _LABEL_KEYS if key in target), None)
+    classes = next((target[key] for key in LABEL_KEYS if key in target), None)
     if given is None or classes is None:
         raise SetupError(
             f"A target needs 'boxes' and 'labels', but it is {describe(target)}. Convert it with "
@@ -89,8 +92,12 @@ def read_boxes(
             "row of 4 coordinates; rotated boxes are not supported."
         )
     keep = labels >= 0
+    is_crowd = torch.zeros_like(keep)
     if "iscrowd" in target:
-        keep &= torch.as_tensor(target["iscrowd"]).flatten().cpu() == 0
+        # Some COCO files hold it as text.
+        flags = target["iscrowd"]
+        flags = flags if isinstance(flags, Tensor) else torch.tensor(np.array(flags, int))
+        is_crowd = flags.flatten().cpu() != 0
     if (count := int(keep.sum())) > MOST_OBJECTS:
         raise SetupError(
             f"An image has {count:,} boxes, and the limit is {MOST_OBJECTS:,}. Validate on tiles "
@@ -106,11 +113,24 @@ def read_boxes(
     has_area = (corners[:, 2:] > corners[:, :2]).all(1)
     slots = keep.nonzero()[has_area, 0].tolist()
     outlines = _outlines(target.get("masks"), len(labels), blank, is_yolo="cls" in target)
-    return replace(
+    every = replace(
         blank,
         labels=tuple(labels[slots].tolist()),
         boxes=corners[has_area].detach().numpy(),
         outlines=tuple(outlines[slot] for slot in slots),
+    )
+    return _without_crowds(every, is_crowd[slots].numpy()) if is_crowd[slots].any() else every
+
+
+def _without_crowds(every: Annotation, is_crowd: np.ndarray) -> Annotation:
+    crowds, single = (np.flatnonzero(each).tolist() for each in (is_crowd, ~is_crowd))
+    crowded, taken = (Mask.union(map(every.region, own), every.size) for own in (crowds, single))
+    return replace(
+        every,
+        valid=every.valid - (crowded - taken),
+        labels=tuple(every.labels[slot] for slot in single),
+        boxes=every.boxes[single],
+        outlines=tuple(every.outlines[slot] for slot in single),
     )
 
 

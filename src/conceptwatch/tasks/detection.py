@@ -14,11 +14,13 @@ from torchvision.ops import batched_nms, box_iou
 from ..batching import on_device
 from ..errors import SetupError
 from ..functional.regions import box_region
-from .base import Match, Prediction, Task
+from .base import Match, Task
 from .batch import Annotation, Batch
 from .boxes import BoxFormat, frame_of, per_image, read_boxes
-from .detections import Detections, on_host, read_detections, torchvision_classes
+from .detections import Detections, from_dicts, on_host, read_detections
 from .forms import read_images, targets_on_host
+from .libraries import ask_libraries
+from .prediction import Prediction
 from .rle import Size
 
 CONFIDENT = 0.25
@@ -76,11 +78,12 @@ class Detection(Task):
     def decode(
         self, output: Any, model: nn.Module, annotations: Sequence[Annotation]
     ) -> list[Prediction]:
-        found = read_detections(output, model, [each.frame for each in annotations])
-        if found[0].num_classes is None and self.forward is None and self.output is None:
-            count = torchvision_classes(model)
-            return [replace(each, num_classes=count) for each in found]
-        return [*found]
+        frames, found = [each.frame for each in annotations], None
+        # What the user's own functions return is taken as it is, if it has the plain form.
+        if self.forward is not None or self.output is not None:
+            found = from_dicts(output, len(frames))
+        found = found or ask_libraries(lambda library: library.detections(output, model, frames))
+        return [*(found or read_detections(output, len(frames)))]
 
     def match(
         self,

@@ -58,6 +58,17 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
         items = [item for item in batch if _is_data(item)]
         if len(items) == 2:
             return items[0], items[1]
+    parts = list(batch.values()) if isinstance(batch, Mapping) else batch
+    tensors = (
+        [each for each in parts if isinstance(each, Tensor)]
+        if isinstance(parts, list | tuple)
+        else []
+    )
+    if len(tensors) == 2 and tensors[0].ndim == 4 and tensors[1].ndim in (1, 2):
+        raise SetupError(
+            f"The batch {describe(batch)} has no masks or boxes, like a classifier's. Classifiers "
+            "are not supported, only segmentation and detection models."
+        )
     raise SetupError(
         f"Cannot tell the images and the targets in the batch {describe(batch)}. Say which they "
         "are with task=cw.Segmentation(batch=lambda batch: (images, masks)), or the same "
@@ -84,12 +95,24 @@ def has_boxes(value: Any) -> bool:
     return isinstance(value, Mapping) and any(key in value for key in BOX_KEYS)
 
 
+def has_planes(value: Any) -> bool:
+    """Whether it is one image's masks with their labels, and no boxes."""
+    return (
+        isinstance(value, Mapping) and {"masks", "labels"} <= value.keys() and not has_boxes(value)
+    )
+
+
 def read_images(images: Any) -> Batch:
     """A batch with no labelled objects. It shares its memory with ``images``."""
     pixel_masks = None
     if isinstance(images, Mapping) and "pixel_values" in images:
         images, pixel_masks = images["pixel_values"], images.get("pixel_mask")
     as_list = isinstance(images, list | tuple)
+    if isinstance(images, Tensor) and images.ndim == 5:
+        raise SetupError(
+            f"The images {describe(images)} are volumes, which are not supported. For a model that "
+            "works on slices or dates, give it those as (N, C, H, W)."
+        )
     if not (as_list or isinstance(images, Tensor)) or not all(
         isinstance(image, Tensor) and image.ndim == 3 for image in images
     ):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +30,15 @@ def channels_first(mask: Tensor, size: tuple[int, int]) -> Tensor:
     )
 
 
+def read_planes(target: Mapping[str, Tensor], size: tuple[int, int]) -> Tensor:
+    """One plane for each of some ``labels``, as class indices. A pixel in none is unlabelled."""
+    planes, labels = target["masks"], target["labels"]
+    if not len(labels):
+        return torch.full(size, -1)
+    strongest, places = planes.max(0)
+    return labels.to(planes.device)[places].where(strongest > 0.5, -1)
+
+
 def read_mask(
     mask: Tensor,
     blank: Annotation,
@@ -40,12 +49,13 @@ def read_mask(
 ) -> Annotation:
     """One object for each class in ``mask``, for a model with ``num_outputs`` channels."""
     planes = channels_first(mask.as_subclass(Tensor), blank.size)
+    unknown: Collection[int] = ()
     if len(planes) > 1:
         regions, valid = _from_channels(planes, num_outputs, ignore, multilabel)
     elif num_outputs == 1:
-        regions, valid = _from_binary(planes[0], ignore, has_ones)
+        regions, valid, unknown = _from_binary(planes[0], ignore, has_ones)
     else:
-        regions, valid = _from_indices(planes[0], num_outputs, ignore)
+        regions, valid, unknown = _from_indices(planes[0], num_outputs, ignore)
     if blank.has_pixel_mask:
         regions = {label: region & blank.inside for label, region in regions.items()}
     regions = {label: region for label, region in regions.items() if region.area}
@@ -56,13 +66,14 @@ def read_mask(
         boxes=np.array([region.bbox for region in regions.values()], np.float32).reshape(-1, 4),
         outlines=tuple(regions.values()),
         multilabel=num_outputs == 1 or bool(multilabel),
+        unknown_values=tuple(unknown) if ignore is None else (),
     )
 
 
 def _from_indices(
     mask: Tensor, num_outputs: int, ignore: Collection[int] | None
-) -> tuple[dict[int, Mask], Mask]:
-    """Each class's region, and the pixels that are not ignored."""
+) -> tuple[dict[int, Mask], Mask, Collection[int]]:
+    """Each class's region, the pixels that are not ignored, and the values that are."""
     size, (runs, run_values) = (mask.shape[0], mask.shape[1]), encode_values(mask)
     values = np.unique(run_values).tolist()
     if fractions := [value for value in values if not float(value).is_integer()]:
@@ -75,12 +86,12 @@ def _from_indices(
     ignored = _ignored(present, range(num_outputs), ignore)
     regions = {value: Mask(size, runs[run_values == value]) for value in present}
     unlabelled = Mask.union((regions.pop(value) for value in present if value in ignored), size)
-    return regions, Mask.full(size) - unlabelled
+    return regions, Mask.full(size) - unlabelled, ignored
 
 
 def _from_binary(
     mask: Tensor, ignore: Collection[int] | None, has_ones: bool
-) -> tuple[dict[int, Mask], Mask]:
+) -> tuple[dict[int, Mask], Mask, Collection[int]]:
     outside = _values_outside_unit(mask)
     if ignore is None and not has_ones and any(value > 1 for value in outside):
         raise SetupError(
@@ -95,9 +106,10 @@ def _from_binary(
             "binary in task=cw.Segmentation(batch=...), or name what to leave out with "
             "ignore_index=."
         )
-    valid = _none_of(mask, _ignored(outside, range(2), ignore))
+    ignored = _ignored(outside, range(2), ignore)
+    valid = _none_of(mask, ignored)
     region, kept = encode_masks(torch.stack([valid & (mask > 0.5), valid]))
-    return {1: region}, kept
+    return {1: region}, kept, ignored
 
 
 def _from_channels(

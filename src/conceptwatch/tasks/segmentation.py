@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,10 +14,13 @@ from torch.nn.functional import interpolate
 from ..batching import on_device, to_host
 from ..errors import SetupError
 from ..isolation import full_precision
-from .base import Match, Prediction, Task
+from ..tracing.recorder import recorded_depths
+from .base import Match, Task
 from .batch import Annotation, Batch
-from .forms import describe, read_images, targets_on_host
-from .masks import read_mask
+from .forms import describe, has_planes, read_images, targets_on_host
+from .logits import SeveralHeads, cannot_tell, check_stride, score_maps
+from .masks import read_mask, read_planes
+from .prediction import Prediction
 from .rle import Size, decode_masks
 
 _AGREEMENT = 0.4
@@ -66,13 +69,14 @@ class Segmentation(Task):
         )
         self.multilabel, self.weights, self.roi = multilabel, weights, roi
         self.probabilities, self._seen_ones = probabilities, False
+        self._main_heads: dict[tuple[str, int], int] = {}
 
     def parse(self, images: Any, targets: Any) -> Batch:
         batch = read_images(images)
         if (
             not isinstance(targets, Tensor | list | tuple)
             or len(targets) != len(batch)
-            or not all(isinstance(mask, Tensor) for mask in targets)
+            or not all(isinstance(mask, Tensor) or has_planes(mask) for mask in targets)
         ):
             raise SetupError(
                 f"Expected one mask for each of the {len(batch)} images, but the targets are "
@@ -80,7 +84,9 @@ class Segmentation(Task):
             )
         targets = targets_on_host(list(targets))
         # Once a 1 was seen, a binary mask's other values are known not to mark the object.
-        self._seen_ones = self._seen_ones or any((mask == 1).any() for mask in targets)
+        self._seen_ones = self._seen_ones or any(
+            has_planes(mask) or (mask == 1).any() for mask in targets
+        )
         blanks = [
             replace(blank, roi=self._roi_of(position, len(batch), blank.size))
             for position, blank in enumerate(batch.annotations)
@@ -89,16 +95,18 @@ class Segmentation(Task):
 
     def read_target(self, target: Any, blank: Annotation, num_classes: int | None) -> Annotation:
         assert num_classes is not None
-        return read_mask(
-            target, blank, num_classes, self.ignore_index, self.multilabel, self._seen_ones
-        )
+        ignore = self.ignore_index
+        if has_planes(target):
+            target, ignore = read_planes(target, blank.size), [-1, *(ignore or ())]
+        return read_mask(target, blank, num_classes, ignore, self.multilabel, self._seen_ones)
 
     def decode(
         self, output: Any, model: nn.Module, annotations: Sequence[Annotation]
     ) -> list[Prediction]:
-        logits, size = _find_logits(output, len(annotations)), annotations[0].size
+        heads, size = score_maps(output, len(annotations)), annotations[0].size
+        logits = heads[0] if len(heads) == 1 else heads[self._main_head(heads, model, output)]
         if logits.shape[2:] != size:
-            _check_stride(logits, size)
+            check_stride(logits, size)
             logits = interpolate(logits, size, mode="bilinear", align_corners=False)
         return [Prediction(scores, logits.shape[1]) for scores in logits]
 
@@ -237,6 +245,17 @@ class Segmentation(Task):
             )
         return given
 
+    def _main_head(self, heads: Sequence[Tensor], model: nn.Module, output: Any) -> int:
+        """Under deep supervision, the one that takes the most layers to compute."""
+        key = type(model).__qualname__, len(heads)
+        if key not in self._main_heads:
+            if (depths := recorded_depths(heads)) is None:
+                raise SeveralHeads(cannot_tell(output))
+            if depths.count(max(depths)) > 1:
+                raise SetupError(cannot_tell(output))
+            self._main_heads[key] = depths.index(max(depths))
+        return self._main_heads[key]
+
     def _roi_of(self, position: int, count: int, size: Size) -> Tensor | None:
         if self.roi is None:
             return None
@@ -294,31 +313,3 @@ def segmentation_start(predicted: Tensor, weights: Tensor | float, roi: Tensor |
     """Equations 4 to 6: ``w_j`` on the pixels where the class is predicted, and 0 elsewhere."""
     start = predicted * weights
     return start if roi is None else start * roi
-
-
-def _find_logits(output: Any, count: int) -> Tensor:
-    if isinstance(output, Mapping):
-        named = [output[key] for key in ("out", "logits") if key in output]
-        candidates = named or list(output.values())
-    else:
-        candidates = list(output) if isinstance(output, list | tuple) else [output]
-    maps = [item for item in candidates if isinstance(item, Tensor) and item.ndim in (3, 4)]
-    if len(maps) != 1 or len(maps[0]) != count or not maps[0].is_floating_point():
-        raise SetupError(
-            f"Cannot tell the class scores in the model's output {describe(output)}. "
-            "Pick the logits (N, classes, H, W) with task=cw.Segmentation(output=lambda output: "
-            "...), or name the network that returns them with model=."
-        )
-    return maps[0] if maps[0].ndim == 4 else maps[0][:, None]
-
-
-def _check_stride(logits: Tensor, size: tuple[int, int]) -> None:
-    """Smaller logits are stretched over the image, which is right only if they cover all of it."""
-    (rows, columns), (height, width) = logits.shape[2:], size
-    strides = range(2, max(size) + 1)
-    if not any(abs(rows - height / s) < 1 and abs(columns - width / s) < 1 for s in strides):
-        raise SetupError(
-            f"The model's output is {rows}×{columns} for an image of {height}×{width}, which is no "
-            "whole stride, so it may be cropped or padded. Bring it to the image's size in "
-            "task=cw.Segmentation(output=...)."
-        )

@@ -7,7 +7,7 @@ seen through every alias.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from ..isolation import HALF_PRECISION
 from .signs import is_non_negative
@@ -30,6 +30,7 @@ from .tape import (
     WRITE,
     Node,
     Signature,
+    ancestry,
     find_nested,
     map_nested,
 )
@@ -403,3 +404,11 @@ def _channel_axis(node: Node) -> int | None:
         alike = [i for i, (n, step) in enumerate(layout) if step == base.strides[axis] and n > 1]
         return alike[0] if alike and node.shape[alike[0]] <= base.shape[axis] else None
     return next((s.channel_axis for s in known if len(s.shape) == len(node.shape)), None)
+
+
+def recorded_depths(tensors: Sequence[Tensor]) -> list[int] | None:
+    """How many weighted layers each one took. None if nothing is recording."""
+    recorder = _get_current_dispatch_mode()
+    if not isinstance(recorder, Recorder):
+        return None
+    return [sum(n.operation in WEIGHTED for n in ancestry(recorder.node_of(t))) for t in tensors]

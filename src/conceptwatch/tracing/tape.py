@@ -20,7 +20,8 @@ LAYER = "<layer>"
 
 MATRIX_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
 CONVOLUTIONS = frozenset({"convolution", "_convolution"})
-WEIGHTED = MATRIX_PRODUCTS | CONVOLUTIONS
+DEFORMABLE = "torchvision::deform_conv2d"
+WEIGHTED = MATRIX_PRODUCTS | CONVOLUTIONS | {DEFORMABLE}
 BATCH_NORMS = (
     *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
     *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "_batch_norm_no_update"),

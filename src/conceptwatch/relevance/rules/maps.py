@@ -88,7 +88,34 @@ class MatrixProduct:
         return vector
 
 
-WeightedMap = Convolution | MatrixProduct
+@dataclass(frozen=True)
+class DeformableConvolution:
+    """With its offsets and its mask held constant. ``run`` takes the images and the weight."""
+
+    weight: Tensor
+    run: Callable[[Tensor, Tensor], Tensor]
+    source_shape: Sequence[int]
+    from_left = False
+
+    def apply(self, batch: Tensor) -> Tensor:
+        return torch.stack([self.run(images, self.weight) for images in batch])
+
+    def transpose(self, batch: Tensor) -> Tensor:
+        return Operation(lambda images: self.run(images, self.weight), self.source_shape).transpose(
+            batch
+        )
+
+    def with_weight(self, weight: Tensor) -> DeformableConvolution:
+        return replace(self, weight=weight)
+
+    def scaled(self, scale: Tensor | None) -> Tensor:
+        return self.weight.clone() if scale is None else self.weight * scale.view(-1, 1, 1, 1)
+
+    def per_channel(self, vector: Tensor) -> Tensor:
+        return vector.view(-1, 1, 1)
+
+
+WeightedMap = Convolution | MatrixProduct | DeformableConvolution
 
 
 @dataclass(frozen=True)
@@ -115,4 +142,4 @@ class Operation:
 
 
 #: Each has ``apply`` and ``transpose``.
-LinearMap = Convolution | MatrixProduct | Operation
+LinearMap = WeightedMap | Operation

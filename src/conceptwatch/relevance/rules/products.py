@@ -15,7 +15,7 @@ from .maps import MatrixProduct
 from .mixing import mix
 from .registry import no_rule, rule_for
 from .step import Step
-from .weighted import factors
+from .weighted import WeightedLayer, factors, weighted_step
 
 _COPIES = frozenset({LAYER, VIEW, "clone", "_to_copy"})
 _ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "neg"})
@@ -75,4 +75,10 @@ def _attention(node: Node, recipe: Recipe) -> Step:
     for weights, values in ((left, right), (right, left)):
         if is_probability(weights) and varies(values):
             return mix(node, values, MatrixProduct(weights.tensor, weights is left), recipe.rule)
-    raise no_rule(node, "Both factors depend on the image, and neither comes from a softmax.")
+    # Queries that turn into masks: the smaller factor acts as a layer's weights.
+    weights, values = sorted((left, right), key=lambda factor: math.prod(factor.shape))
+    if left.shape[-2] == right.shape[-1] or not varies(values):
+        raise no_rule(node, "Both factors depend on the image, and neither comes from a softmax.")
+    return weighted_step(
+        WeightedLayer(values, MatrixProduct(weights.tensor, weights is left), None), recipe
+    )

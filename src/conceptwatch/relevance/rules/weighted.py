@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...tracing.tape import MATRIX_PRODUCTS, WEIGHTED, Node, value_of, varies
+from ...tracing.tape import DEFORMABLE, MATRIX_PRODUCTS, WEIGHTED, Node, value_of, varies
 from ..recipe import Recipe
-from .maps import Convolution, MatrixProduct, WeightedMap, channels_last
+from .maps import Convolution, DeformableConvolution, MatrixProduct, WeightedMap, channels_last
 from .parts import parts_of
 from .proportional import Proportional, Split, Term, by_sign, positive_split, split, total
 from .step import Step
@@ -35,6 +35,8 @@ def factors(node: Node) -> tuple[Node, Node]:
 
 def read_layer(node: Node) -> WeightedLayer | None:
     """The layer that ``node`` is, unless it has no weights or they depend on the image."""
+    if node.operation == DEFORMABLE:
+        return _deformable(node)
     if node.operation not in WEIGHTED or len(node.inputs) != 1:
         return None
     source, given = node.inputs[0], node.arguments
@@ -71,6 +73,15 @@ def read_layer(node: Node) -> WeightedLayer | None:
     return WeightedLayer(
         source, convolution, None if bias is None else convolution.per_channel(bias).clone()
     )
+
+
+def _deformable(node: Node) -> WeightedLayer | None:
+    source, weight, bias = (node.arguments[name] for name in ("input", "weight", "bias"))
+    if not varies(source) or varies(weight):
+        return None
+    run, blank = node.bind([source, weight, bias], Tensor.clone), torch.zeros_like(bias.tensor)
+    linear = DeformableConvolution(weight.tensor, lambda *given: run(*given, blank), source.shape)
+    return WeightedLayer(source, linear, linear.per_channel(bias.tensor).clone())
 
 
 def weighted_step(layer: WeightedLayer, recipe: Recipe) -> Step:
