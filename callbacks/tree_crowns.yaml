@@ -4,6 +4,5 @@ trainer:
     - class_path: conceptwatch.CAMMonitor
       init_args:
         methods: [crown_cam, score_cam, eigen_cam]
-        images: 8
-        channels: 64
+        images: 2
         every_n_epochs: 5

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from . import cam, functional
     from .auditing import AuditResult, audit
     from .bias import Verdict, flip_concepts, perturb_backgrounds, swap_backgrounds
-    from .callbacks import CAMMonitor, ContextBiasMonitor, FaithfulnessMonitor
+    from .callbacks import CAMMonitor, ContextBiasMonitor, ContextDebiasing, FaithfulnessMonitor
+    from .debiasing import DebiasingTransform
     from .faithfulness import flip_curves
     from .metrics import (
         BackgroundSensitivity,
@@ -32,8 +33,10 @@ __all__ = [
     "ConceptComplexity",
     "ConceptFaithfulness",
     "ContextBiasMonitor",
+    "ContextDebiasing",
     "ContextReliance",
     "ContextScore",
+    "DebiasingTransform",
     "Detection",
     "Explanation",
     "FaithfulnessMonitor",
@@ -58,6 +61,8 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["CAMMonitor", "ContextBiasMonitor", "FaithfulnessMonitor"], "callbacks"),
     **dict.fromkeys(["CAMIoU", "ConceptComplexity", "ConceptFaithfulness"], "metrics"),
+    "ContextDebiasing": "callbacks",
+    "DebiasingTransform": "debiasing",
     "flip_curves": "faithfulness",
     **dict.fromkeys(["BackgroundSensitivity", "ContextReliance", "ContextScore"], "metrics"),
     **dict.fromkeys(["Verdict", "swap_backgrounds"], "bias"),

@@ -151,6 +151,11 @@ class BiasMeasurement:
                 donors = self._with_backgrounds(part, reader.preparations.get(loader))
                 self._test(Swapper(model, donors), loader, settings.criteria, held)
 
+    @property
+    def swappers(self) -> dict[int, Swapper]:
+        """Each data loader's."""
+        return {loader: test.swapper for loader, test in self._bias_tests.items()}
+
     def evidence(self, verdicts: Sequence[Verdict]) -> list[list[Evidence]]:
         """For each of these classes, its largest losses and phantoms."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -34,6 +34,13 @@ from .monitor import Monitor
 from .trainer import checkpoint_of, is_final, moment_of
 
 _PICTURED_IN_FIT = 4
+
+
+class Follower(Protocol):
+    """A callback that acts on each measurement during ``fit``."""
+
+    def follow(self, measured: BiasMeasurement) -> None: ...
+    def publish(self, trainer: Trainer) -> None: ...
 
 
 class ContextBiasMonitor(Monitor):
@@ -136,6 +143,7 @@ class ContextBiasMonitor(Monitor):
         self.memory_gb, self._pictured = memory_gb, pictured_classes or _PICTURED_IN_FIT
         self.groups, self._on_alert, self._fail_on_alert = groups, on_alert, fail_on_alert
         self.bands = bands
+        self.follower: Follower | None = None
         self.load_state_dict({})
 
     @property
@@ -145,6 +153,13 @@ class ContextBiasMonitor(Monitor):
     @property
     def sampled_per_class(self) -> int:
         return self._settings.sampled_per_class
+
+    @property
+    def gives_verdicts(self) -> bool:
+        return self._settings.criteria is not None
+
+    def _is_depended_on(self, trainer: Trainer) -> bool:
+        return self.follower is not None or super()._is_depended_on(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self._alert_state.state_dict() | {"pictured": self._drawn}
@@ -183,6 +198,8 @@ class ContextBiasMonitor(Monitor):
         pictured, self._swap_rows = self._to_picture(is_final(trainer)), measured.swap_rows()
         changes = self._alert_state.changes(self.verdicts)
         summaries = bias_summaries(measured, self.verdicts, pictured, [*map(announcement, changes)])
+        if self.follower is not None:
+            self.follower.follow(measured)
         if settings.method is not None:
             objects = sum(each.objects for each in self.classes)
             summaries.scalars[tag("cost", self.key, "objects")] = objects
@@ -203,6 +220,8 @@ class ContextBiasMonitor(Monitor):
         return shown
 
     def _after_logging(self, trainer: Trainer) -> None:
+        if self.follower is not None:
+            self.follower.publish(trainer)
         if self._settings.criteria is None or not trainer.is_global_zero:
             return
         with guard(trainer, "ContextBiasMonitor could not write its report"):

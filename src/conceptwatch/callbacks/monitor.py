@@ -47,7 +47,7 @@ from .trainer import (
     weights_id,
 )
 
-_STATE_VERSION = 4
+STATE_VERSION = 4
 
 
 class Monitor(Callback, ABC):
@@ -163,7 +163,7 @@ class Monitor(Callback, ABC):
         self.load_state_dict(self.state_dict() if trainer.global_step else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": _STATE_VERSION, "budget": self._budget.state_dict()}
+        return {"format_version": STATE_VERSION, "budget": self._budget.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """What a state lacks starts afresh. Formats 1 and 2 have no budget in seconds."""
@@ -316,13 +316,16 @@ class Monitor(Callback, ABC):
         if (trainer.current_epoch + 1) % self._every_n_epochs:
             return False
         # What others act on never depends on the clock. For the rest, rank 0's clock decides.
-        if self._scalars.are_depended_on(trainer):
+        if self._is_depended_on(trainer):
             return True
         is_affordable = trainer.strategy.broadcast(self._budget.is_affordable)
         if not is_affordable and not self._has_skipped:
             self._has_skipped = True
             say(trainer, f"{self._name} skips some validations to keep to its budget")
         return is_affordable
+
+    def _is_depended_on(self, trainer: Trainer) -> bool:
+        return self._scalars.are_depended_on(trainer)
 
     def _frozen_model(self, trainer: Trainer) -> FrozenModel:
         module, task = trainer.lightning_module, self.collector.reader.task

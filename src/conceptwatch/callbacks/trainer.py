@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -127,6 +127,22 @@ def hide_from_table(trainer: Trainer, names: Collection[str]) -> None:
         print_results([{k: v for k, v in own.items() if k not in names} for own in results], stage)
 
     loop._print_results = shortened
+
+
+def change_training_batches(trainer: Trainer, change: Callable[[Any], Any]) -> Callable[[], object]:
+    """Each passes through ``change`` once it is on its device. Returns what undoes that.
+
+    A callback's hooks could only change a batch in place, and with it a data set's own tensors.
+    """
+    strategy: Any = trainer.strategy
+    to_device = strategy.batch_to_device
+
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        batch = to_device(*args, **kwargs)
+        return change(batch) if trainer.training else batch
+
+    strategy.batch_to_device = changed
+    return partial(vars(strategy).pop, "batch_to_device", None)
 
 
 def step_of(trainer: Trainer) -> tuple[str, int]:

@@ -33,7 +33,7 @@ class BatchReader:
     """
 
     def __init__(self, task: Task | None, class_names: dict[int, str] | None) -> None:
-        self.task, self._class_names = task, class_names
+        self.task, self.class_names = task, class_names
         self.names = ClassNames(class_names)
         self.num_classes: int | None = None
         self.is_checked = False
@@ -47,7 +47,7 @@ class BatchReader:
         """Try the set-up on one batch. Returns one of its images, if any can be used."""
         if is_training:
             # What a training batch shows says nothing of the validation's loaders.
-            trial = BatchReader(self.task, self._class_names)
+            trial = BatchReader(self.task, self.class_names)
             one = trial.check(step, device)
             self.task, self.is_checked = trial.task, trial.is_checked
             self.set_classes(trial.num_classes)
@@ -88,8 +88,8 @@ class BatchReader:
 
     def set_classes(self, num_classes: int | None) -> None:
         self.num_classes = num_classes
-        if self._class_names is not None and self.task is not None:
-            self.names = ClassNames(self.task.names(self._class_names, num_classes))
+        if self.class_names is not None and self.task is not None:
+            self.names = ClassNames(self.task.names(self.class_names, num_classes))
 
     def _parse(self, step: Step, device: torch.device) -> Batch | None:
         """Of several loaders, some may serve other purposes, as long as one has labels."""

@@ -21,6 +21,7 @@ from .forms import describe, split_batch
 from .libraries import ask_libraries
 from .prediction import Prediction
 from .rle import Mask, Size, decode_masks
+from .writing import Changes
 
 _OPTIONAL = ("labels", "targets", "mask_labels", "class_labels", "pixel_mask")
 
@@ -207,6 +208,22 @@ class Task(ABC):
         self, original: Prediction, label: int | None, probabilities: bool
     ) -> Callable[[Sequence[Prediction]], Tensor]:
         """Score-CAM's score: how much of ``original`` each changed image's prediction keeps."""
+
+    @abstractmethod
+    def finds(
+        self,
+        prediction: Prediction,
+        labels: Sequence[int],
+        areas: Sequence[float],
+        probabilities: bool,
+    ) -> Tensor:
+        """For each class, whether an object is predicted. ``areas`` has their usual shares."""
+
+    @abstractmethod
+    def write(
+        self, changes: Changes, targets: Any, treated: Mapping[int, Annotation], count: int
+    ) -> None:
+        """Note how the targets of ``count`` images change if some get these labels."""
 
     def start_at(self, scores: Tensor, match: Match) -> Tensor:
         """Where relevance starts for the same object, if the model's scores are these instead."""

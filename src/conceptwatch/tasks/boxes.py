@@ -59,10 +59,17 @@ def per_image(targets: Any, count: int) -> list[Mapping[str, Any]]:
     )
 
 
+def has_plane_for_each_box(masks: Tensor, owners: Tensor, count: int) -> bool:
+    if len(masks) != len(owners) or len(masks) != count:
+        return len(masks) == len(owners)
+    # With one object in each image, the two forms are the same.
+    return bool(masks.max() <= 1) and len(owners.unique()) < count
+
+
 def _yolo_masks(masks: Tensor, owners: Tensor, count: int) -> list[Tensor]:
     """They are one plane an object, or one an image in which its objects are numbered from 1."""
     owned = [owners == image for image in range(count)]
-    if len(masks) == len(owners) and (len(masks) != count or masks.max() <= 1):
+    if has_plane_for_each_box(masks, owners, count):
         return [masks[own] for own in owned]
     if len(masks) != count:
         raise SetupError(

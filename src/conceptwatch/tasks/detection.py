@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -16,12 +16,14 @@ from ..errors import SetupError
 from ..functional.regions import box_region
 from .base import Match, Task
 from .batch import Annotation, Batch
+from .box_writing import write_boxes
 from .boxes import BoxFormat, frame_of, per_image, read_boxes
 from .detections import Detections, from_dicts, on_host, read_detections
 from .forms import read_images, targets_on_host
 from .libraries import ask_libraries
 from .prediction import Prediction
 from .rle import Size
+from .writing import Changes
 
 CONFIDENT = 0.25
 
@@ -185,6 +187,22 @@ class Detection(Task):
             return on_device(values, original.scores.device)
 
         return scores
+
+    def finds(
+        self,
+        prediction: Prediction,
+        labels: Sequence[int],
+        areas: Sequence[float],
+        probabilities: bool,
+    ) -> Tensor:
+        assert isinstance(prediction, Detections)
+        is_own = prediction.labels == on_device(labels, prediction.scores.device)[:, None]
+        return (is_own & (prediction.scores >= max(self.min_score, CONFIDENT))).any(1)
+
+    def write(
+        self, changes: Changes, targets: Any, treated: Mapping[int, Annotation], count: int
+    ) -> None:
+        write_boxes(changes, targets, treated, count, self.box_format)
 
     def start_at(self, scores: Tensor, match: Match) -> Tensor:
         return detection_start(scores, match.index)

@@ -106,7 +106,8 @@ def read_images(images: Any) -> Batch:
     """A batch with no labelled objects. It shares its memory with ``images``."""
     pixel_masks = None
     if isinstance(images, Mapping) and "pixel_values" in images:
-        images, pixel_masks = images["pixel_values"], images.get("pixel_mask")
+        pixel_masks = ~images["padding"] if "padding" in images else images.get("pixel_mask")
+        images = images["pixel_values"]
     as_list = isinstance(images, list | tuple)
     if isinstance(images, Tensor) and images.ndim == 5:
         raise SetupError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import SetupError
 from .batch import Annotation
 from .forms import describe
-from .rle import Mask, encode_masks, encode_values
+from .rle import Mask, decode_masks, encode_masks, encode_values
 
 
 def channels_first(mask: Tensor, size: tuple[int, int]) -> Tensor:
@@ -68,6 +68,23 @@ def read_mask(
         multilabel=num_outputs == 1 or bool(multilabel),
         unknown_values=tuple(unknown) if ignore is None else (),
     )
+
+
+def written_mask(old: Tensor, annotation: Annotation, ignore: Sequence[int] | None) -> Tensor:
+    """The reverse of ``read_mask``, in the form of ``old``."""
+    mask = old.new_zeros(old.shape).as_subclass(Tensor)
+    planes, slots = channels_first(mask, annotation.size), range(len(annotation.labels))
+    valid, *regions = decode_masks([annotation.valid, *map(annotation.region, slots)], old.device)
+    for value in [*(ignore or annotation.unknown_values)][:1]:
+        # One-hot masks leave a class that is ignored empty.
+        if len(planes) == 1 or value not in range(len(planes)):
+            planes.masked_fill_(~valid, value)
+    for label, region in zip(annotation.labels, regions, strict=True):
+        if len(planes) == 1:
+            planes.masked_fill_(region, label)
+        else:
+            planes[label].masked_fill_(region, 1)
+    return mask
 
 
 def _from_indices(

@@ -36,6 +36,15 @@ class ClassNames:
             return str(label)
         return self._names.get(label, f"class {label}")
 
+    def label_of(self, name: str) -> int:
+        labels = {each: label for label, each in (self._names or {}).items()}
+        if name not in labels:
+            known = (
+                f"They are {listed([*labels])}." if labels else "The monitor has no class_names."
+            )
+            raise SetupError(f"No class is named {name!r}. {known}")
+        return labels[name]
+
     def beyond(self, labels: Collection[int]) -> list[str]:
         """The given names of the other classes."""
         return [name for label, name in (self._names or {}).items() if label not in labels]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -19,11 +19,14 @@ from .base import Match, Task
 from .batch import Annotation, Batch
 from .forms import describe, has_planes, read_images, targets_on_host
 from .logits import SeveralHeads, cannot_tell, check_stride, score_maps
-from .masks import read_mask, read_planes
+from .masks import read_mask, read_planes, written_mask
 from .prediction import Prediction
 from .rle import Size, decode_masks
+from .writing import Changes
 
 _AGREEMENT = 0.4
+# A prediction counts as an object from this share of a usual one's area on.
+_SMALLEST_FIND = 0.25
 # So many of an object's pixels say which class the model sees there.
 _VOTERS = 1024
 
@@ -231,6 +234,32 @@ class Segmentation(Task):
         said = self.predicted_mask(original, label, probabilities).nonzero(as_tuple=True)
         count = max(1, len(said[0]))
         return lambda changed: torch.stack([each.scores[said] for each in changed]).sum(1) / count
+
+    def finds(
+        self,
+        prediction: Prediction,
+        labels: Sequence[int],
+        areas: Sequence[float],
+        probabilities: bool,
+    ) -> Tensor:
+        multilabel = prediction.num_classes == 1 or bool(self.multilabel)
+        shares = _predicted(prediction, labels, multilabel, probabilities).float().mean((1, 2))
+        return shares >= _SMALLEST_FIND * on_device(areas, shares.device)
+
+    def write(
+        self, changes: Changes, targets: Any, treated: Mapping[int, Annotation], count: int
+    ) -> None:
+        if has_planes(targets[0]):
+            for place, own in treated.items():
+                regions = [own.region(slot) for slot in range(len(own.labels))] or [own.valid]
+                planes = decode_masks(regions, targets[place]["masks"].device)[: len(own.labels)]
+                changes.put(targets[place]["masks"], planes)
+                changes.put(targets[place]["labels"], torch.tensor(own.labels))
+        else:
+            masks = {
+                n: written_mask(targets[n], own, self.ignore_index) for n, own in treated.items()
+            }
+            changes.put_entries(targets, masks)
 
     def names(self, given: dict[int, str], num_classes: int | None) -> dict[int, str]:
         if num_classes == 1 and len(given) in (1, 2):

@@ -15,7 +15,7 @@ class Library:
     """It goes by names and shapes, and never imports the library."""
 
     def images(self, given: Any) -> dict[str, Tensor] | None:
-        """The library's container of images, as ``pixel_values`` and ``pixel_mask``."""
+        """The library's container of images, as ``pixel_values`` and a mask of its ``padding``."""
         return None
 
     def split(self, batch: Any) -> tuple[Any, Any] | None:

@@ -19,7 +19,7 @@ class RFDETR(Library):
         """Its mask is true on the padding."""
         if not (comes_from(given, "rfdetr") and hasattr(given, "tensors")):
             return None
-        masks = {} if given.mask is None else {"pixel_mask": ~given.mask}
+        masks = {} if given.mask is None else {"padding": given.mask}
         return {"pixel_values": given.tensors, **masks}
 
     def split(self, batch: Any) -> tuple[Any, Any] | None:
