@@ -12,8 +12,8 @@ from playwright.sync_api import sync_playwright
 @contextmanager
 def tensorboard(logdir, *flags):
     """Gives the server's address."""
-    command = [sys.executable, "-m", "tensorboard.main", "--logdir", str(logdir), *flags]
-    command += ["--host", "127.0.0.1", "--port", "0", "--reload_interval", "1"]
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", str(logdir)]
+    command += ["--host", "127.0.0.1", "--port", "0", "--reload_interval", "1", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             addresses = (re.search(r" at (http://\S+)", line) for line in server.stderr)

@@ -143,7 +143,7 @@ def boxes(images, masks):
 
 
 SETUPS = {
-    "SegFormer": Setup(SegFormerModule, semantic, steps=400, rate=5e-3),
+    "SegFormer": Setup(SegFormerModule, semantic, steps=1000, rate=5e-3),
     "Mask2Former": Setup(mask2former, planes, steps=600),
     "RT-DETR": Setup(rt_detr, boxes, steps=600),
     "YOLOS": Setup(yolos, boxes, steps=2500, rate=2e-3),

@@ -85,7 +85,7 @@ def test_a_resumed_run_does_not_announce_its_alert_again(tmp_path):
     saved = torch.load(checkpoint.best_model_path, weights_only=True)["callbacks"]
     assert (
         saved["ContextBiasMonitor"].items()
-        >= {"format_version": 3, "open_alerts": [(0, 1)]}.items()
+        >= {"format_version": 4, "open_alerts": [(0, 1)]}.items()
     )
     with pytest.warns(UserWarning, match="ModelCheckpoint"):
         fit(

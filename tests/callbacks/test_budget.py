@@ -134,6 +134,13 @@ EARLIER_STATES = {
         "verdicts": [BOAT | {"tested_at": 1}],
         **{key: {1: 1} for key in ("explained", "drawn", "shown")},
     },
+    3: {
+        "format_version": 3,
+        "budget": {"balance": 58.5, "last_cost": 1.4},
+        "open_alerts": [(0, 1), (0, 2)],
+        "verdicts": [BOAT | {"tested_at": 1, "loader": 0, "test": "background", "loss": 0.7}],
+        "pictured": 2,
+    },
 }
 
 
@@ -151,7 +158,7 @@ def test_a_checkpoint_of_an_earlier_format_keeps_its_alerts(clock, tmp_path, ver
     fit(clock, monitor, watcher, epochs=3, ckpt_path=saver.best_model_path)
     assert [alert.label for alert in monitor.alerts] == [1]
     assert [(call.label, call.status) for call in calls] == [(2, "clean")]
-    if version == 2:
+    if version > 1:
         assert str(seen[0][0]).endswith("carry it: concepts #2; as of step 1.")
 
 

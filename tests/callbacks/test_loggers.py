@@ -57,7 +57,8 @@ def test_names_stay_distinct_under_mlflow_and_all_goes_to_the_run(names, tmp_pat
     assert sorted(scores.values()) == pytest.approx(expected) and len(expected) == 3
     assert "t-shirt" not in names or set(scores) == set(names)
     assert logger.run_id in Path(monitor.report_path).parts
-    assert len(logger.experiment.list_artifacts(logger.run_id, "conceptwatch")) == 2
+    artifacts = logger.experiment.list_artifacts(logger.run_id, "conceptwatch")
+    assert {Path(each.path).suffix for each in artifacts} == {".json", ".csv", ".html"}
 
 
 def test_a_logger_that_refuses_our_scalars_costs_nothing_else(tmp_path):

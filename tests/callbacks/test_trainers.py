@@ -178,6 +178,7 @@ class Preset(worlds.Watched):
     ("name", "expected"),
     [
         ("light", "bias/reliance/1"),
+        ("debias", "bias/reliance/1"),
         ("audit", "faithfulness/margin"),
         ("papers", "camiou/augmented_score_cam/fg"),
         ("tree_crowns", "camiou/crown_cam/fg"),

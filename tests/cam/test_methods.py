@@ -157,8 +157,13 @@ def test_segmentation_maps_are_pytorch_grad_cams(ours, theirs):
     model, images = Skips(), torch.randn(1, 3, 16, 24)
     predicted = model(images)[0].argmax(0)
     label = int(predicted.flatten().mode()[0])
+
+    def target(logits):
+        rivals = logits[torch.arange(3) != label].logsumexp(0) if theirs is GradCAM else 0
+        return (logits[label] - rivals)[predicted == label].mean()
+
     with theirs(model, [model.up[1]]) as reference:
-        expected = reference(images, [lambda logits: logits[label][predicted == label].mean()])
+        expected = reference(images, [target])
     assert_near(ours(model, images, "up.1", label=label), torch.from_numpy(expected), 1e-3)
 
 

@@ -48,11 +48,12 @@ def _propagated(
     """Each image's maps, one for each of its labels. They start at all that is predicted of it."""
 
     def start(image: int, label: int | None) -> Tensor:
-        prediction = batch.predictions[image]
-        mask = batch.model.task.predicted_mask(prediction, label, batch.has_probabilities)
-        # Relevance starts as a box's own score (equation 7 of L-CRP), and a gradient as 1.
-        is_weighted = rule == "zplus" and prediction.holds_probabilities
-        return mask * prediction.scores if is_weighted else mask
+        prediction, task = batch.predictions[image], batch.model.task
+        if rule == "gradient":
+            return task.gradient_start(prediction, label, batch.has_probabilities)
+        mask = task.predicted_mask(prediction, label, batch.has_probabilities)
+        # Relevance starts as a box's own score (equation 7 of L-CRP).
+        return mask * prediction.scores if prediction.holds_probabilities else mask
 
     def run(rows: slice) -> Tensor:
         entries = (

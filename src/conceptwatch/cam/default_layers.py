@@ -29,9 +29,11 @@ def default_layers(model: FrozenModel, one: Batch) -> list[str]:
     def choose() -> list[str]:
         graph = Graph([output], recording.recorder.image, Recipe(Rule("gradient")))
         heads = last_weighted(ancestry(output, sources=feeding), graph.weighted & graph.reachable())
-        # Where some heads work on the image's grid, others only pick the class of their masks.
-        heads = [head for head in heads if grid_of(head, Layer.of(head))] or heads
-        found = (next(_maps_before(head, names, graph, output), None) for head in heads)
+        on_grid = [head for head in heads if grid_of(head, Layer.of(head))]
+        if 0 < len(on_grid) < len(heads) and all(head in names for head in on_grid):
+            # The others make queries, which read these maps as a class head would.
+            return [names[head] for head in on_grid]
+        found = (next(_maps_before(head, names, graph, output), None) for head in on_grid or heads)
         return list(dict.fromkeys(names[node] for node in found if node is not None))
 
     if not (layers := model.call(choose)):

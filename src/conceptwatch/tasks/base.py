@@ -197,6 +197,12 @@ class Task(ABC):
     ) -> Tensor:
         """Like the scores: 1 where the model predicts ``label``, or any class if that is None."""
 
+    def gradient_start(
+        self, prediction: Prediction, label: int | None, probabilities: bool
+    ) -> Tensor:
+        """Like the scores: the gradient of what Grad-CAM explains."""
+        return self.predicted_mask(prediction, label, probabilities)
+
     @abstractmethod
     def foreground(
         self, predictions: Sequence[Prediction], size: Size, probabilities: bool

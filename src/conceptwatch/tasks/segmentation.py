@@ -29,6 +29,7 @@ _AGREEMENT = 0.4
 _SMALLEST_FIND = 0.25
 # So many of an object's pixels say which class the model sees there.
 _VOTERS = 1024
+_LEAST_PROBABILITY = 1e-6
 
 
 class Segmentation(Task):
@@ -211,7 +212,7 @@ class Segmentation(Task):
     ) -> Tensor:
         scores = prediction.scores
         channels = torch.arange(len(scores), device=scores.device)[:, None, None]
-        if len(scores) == 1 or self.multilabel:
+        if not self._has_softmax(prediction):
             said = scores > (0.5 if probabilities else 0.0)
         else:
             said = prediction.winners == channels
@@ -222,7 +223,7 @@ class Segmentation(Task):
     def foreground(
         self, predictions: Sequence[Prediction], size: Size, probabilities: bool
     ) -> Tensor:
-        if predictions[0].num_classes == 1 or self.multilabel:
+        if not self._has_softmax(predictions[0]):
             masks = [self.predicted_mask(each, None, probabilities).any(0) for each in predictions]
             return torch.stack(masks)
         return torch.stack([each.winners for each in predictions]) > 0
@@ -232,8 +233,26 @@ class Segmentation(Task):
     ) -> Callable[[Sequence[Prediction]], Tensor]:
         """The mean logit over the pixels that were predicted."""
         said = self.predicted_mask(original, label, probabilities).nonzero(as_tuple=True)
-        count = max(1, len(said[0]))
-        return lambda changed: torch.stack([each.scores[said] for each in changed]).sum(1) / count
+
+        def mean(changed: Sequence[Prediction]) -> Tensor:
+            scores = torch.stack([each.scores[said] for each in changed])
+            logits = full_precision(scores).logit(_LEAST_PROBABILITY) if probabilities else scores
+            return logits.sum(1) / max(1, len(said[0]))
+
+        return mean
+
+    def gradient_start(
+        self, prediction: Prediction, label: int | None, probabilities: bool
+    ) -> Tensor:
+        """Under a softmax, that of the log odds: a class wins by its lead over the others."""
+        mask = self.predicted_mask(prediction, label, probabilities)
+        if probabilities or not self._has_softmax(prediction):
+            return mask
+        rivals = prediction.scores.masked_fill(mask > 0, -torch.inf).softmax(0)
+        return mask - mask.sum(0) * rivals
+
+    def _has_softmax(self, prediction: Prediction) -> bool:
+        return prediction.num_classes != 1 and not self.multilabel
 
     def finds(
         self,
@@ -242,7 +261,7 @@ class Segmentation(Task):
         areas: Sequence[float],
         probabilities: bool,
     ) -> Tensor:
-        multilabel = prediction.num_classes == 1 or bool(self.multilabel)
+        multilabel = not self._has_softmax(prediction)
         shares = _predicted(prediction, labels, multilabel, probabilities).float().mean((1, 2))
         return shares >= _SMALLEST_FIND * on_device(areas, shares.device)
 
