@@ -32,16 +32,16 @@ class Reads(TorchFunctionMode):
     def __init__(self, model, *given):
         super().__init__()
         self.count, self.calls = 0, []
-        self._model, self._depth, self._on_device = model, 0, WeakSet()
+        self._model, self._is_inside, self._on_device = model, False, WeakSet()
         self._mark([*model.parameters(), *model.buffers(), *given])
 
     def __enter__(self):
         def before(module, args, kwargs):
             self.calls.append(len(next(iter([*args, *kwargs.values()]))))
-            self._depth += 1
+            self._is_inside = True
 
         def after(module, args, output):
-            self._depth -= 1
+            self._is_inside = False
             self._mark(output)
 
         self._hooks = ExitStack()
@@ -72,7 +72,7 @@ class Reads(TorchFunctionMode):
         is_there = any(map(self._is_there, leaves))
         indices = tree_leaves(args[1]) if name == "__getitem__" else []
         by_mask = any(self._is_there(each) and each.dtype == torch.bool for each in indices)
-        if is_there and (name in READING or by_mask) and not self._depth:
+        if is_there and (name in READING or by_mask) and not self._is_inside:
             self.count += 1
         if name == "cpu":
             return result.clone()

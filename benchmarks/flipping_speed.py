@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from conceptwatch.faithfulness.sampling import DEFAULT_STEPS, sampled_curves
+from conceptwatch.faithfulness.rankings import attributions
+from conceptwatch.faithfulness.sampling import DEFAULT_STEPS, Curve, sampled_curves
 from conceptwatch.functional.faithfulness import curve_area
 from conceptwatch.model import read_inputs
 from conceptwatch.relevance.explainer import Explainer, Method
@@ -49,13 +50,13 @@ def main() -> None:
     [match] = (match for match in trace.matches if match.label == label)
     print(f"{machine()}\nlayer, channels: seconds (ours, same steps, every channel); area error")
     totals, areas = torch.zeros(3), torch.zeros(2)
-    for layer, relevance in trace.relevance(match).items():
+    for layer, [relevance] in attributions("zplus", trace, [match], [0]).items():
         order = relevance.argsort(descending=True, stable=True)
         loop = partial(naive, model, images, layer, order, label, predicted[0] == label)
         started = time.perf_counter()
-        flipper = Flipper(frozen, trace, match)
-        logits, curves = partial(flipper.logits, layer), [(relevance, False)]
-        sampled = sampled_curves(logits, curves, float(flipper.logit), DEFAULT_STEPS)
+        flipper, curves = Flipper(frozen, trace, [match]), [Curve(0, relevance, False)]
+        logits = partial(flipper.flipped, layer)
+        sampled = sampled_curves(logits, curves, flipper.logits.tolist(), DEFAULT_STEPS)
         ours = time.perf_counter() - started
         # A naive pass costs the same whichever channels are zero.
         same = seconds(partial(loop, [1] * (min(DEFAULT_STEPS, len(relevance) - 1) + 1)))

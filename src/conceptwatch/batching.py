@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from torch import Tensor
 Key = TypeVar("Key")
 Result = TypeVar("Result")
 
+#: In one call of the model.
+MOST_IMAGES = 64
 # A CPU gains nothing from larger batches, and cannot tell when it is full.
 _CPU_VALUES, _CPU_RECORDED_PIXELS = 2**22, 2**15
 # Half of a GPU's free memory is for about 16 tensors like the largest, or for a ResNet's record.
@@ -31,7 +34,8 @@ class BatchSize:
         """``work`` on slices that cover ``count`` items. A call that fails must change nothing."""
         start = 0
         while start < count:
-            stop = min(start + self.size, count)
+            # Evenly, as a small last batch takes a GPU as long as a full one.
+            stop = start + math.ceil((count - start) / math.ceil((count - start) / self.size))
             try:
                 yield work(slice(start, stop))
                 start = stop

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.parameter import is_lazy
 
-from .batching import BatchSize
+from .batching import MOST_IMAGES, BatchSize
 from .distributed import Ranks
 from .errors import SetupError
 from .isolation import HALF_PRECISION, full_precision, isolated
@@ -28,8 +28,8 @@ Result = TypeVar("Result")
 #: Makes the context in which the user's own passes run, such as an autocast.
 Precision = Callable[[], AbstractContextManager[Any]]
 
-# Images and pixels in one pass. A CPU gains nothing from more, and cannot tell when it is full.
-_CPU_BATCH, _GPU_BATCH = (16, 2**20), (32, 2**24)
+# In one pass. A CPU gains nothing from more, and cannot tell when it is full.
+_CPU_PIXELS, _GPU_PIXELS = 2**20, 2**24
 _COMPARED_BOXES = 10
 
 
@@ -128,8 +128,8 @@ class FrozenModel:
 
     def images_at_once(self, size: tuple[int, int]) -> int:
         """How many images of this size make a good batch on this device."""
-        images, pixels = _CPU_BATCH if self.device.type == "cpu" else _GPU_BATCH
-        return max(1, min(images, pixels // math.prod(size)))
+        pixels = _CPU_PIXELS if self.device.type == "cpu" else _GPU_PIXELS
+        return max(1, min(MOST_IMAGES, pixels // math.prod(size)))
 
     def check_batching(self, one: Batch) -> None:
         """From now on, run one image at a time if the images of a batch affect each other."""

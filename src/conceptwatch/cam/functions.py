@@ -48,8 +48,7 @@ def compute(
         channels: at most this many maps mask the image, taken evenly from the most distinct half
             (equation 1). By default that whole half for Crown-CAM, and all maps for Score-CAM.
         variance: the σ² of Crown-CAM's equation 4.
-        batch_size: how many masked images run together. By default 16 on a CPU and 32 on a GPU,
-            and fewer for large images.
+        batch_size: how many masked images run together. By default 64, and fewer for large images.
         task: a ``Segmentation`` or ``Detection``. By default it follows from the output.
 
     Returns:

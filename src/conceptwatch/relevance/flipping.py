@@ -75,18 +75,23 @@ def class_logits(trace: Trace, matches: Sequence[Match]) -> list[Logit]:
     graph, nodes = trace.attribution.graph, {node.index: node for node in ancestry(*trace.outputs)}
     squashing = {n.index for n in after_last_weights(*trace.outputs) if n.operation in SQUASHING}
 
-    def logit(match: Match) -> Logit:
+    def options(match: Match) -> list[tuple[Node, Tensor]]:
+        """Nodes with their weights. The first that has any is the logit."""
         starts = graph.starts(1, [(0, match.image, match.index, match.start)])
-        options = [(nodes[index], start[0]) for index, start in starts.items()]
         output, prediction = trace.outputs[match.image], trace.predictions[match.image]
+        reached = []
         if prediction.holds_probabilities or is_probability(output):
             reached = [(nodes[n].first, r[0].abs()) for n, r in graph.backward(starts, squashing)]
             # FCOS has a second sigmoid, for centreness, which is smaller and comes later.
             reached.sort(key=lambda pair: (-pair[1].numel(), pair[0].index))
-            has_mass = to_host([weights.any() for _, weights in reached])
-            options[:0] = [pair for pair, fits in zip(reached, has_mass, strict=True) if fits]
-        node, weights = options[0]
-        places = weights.nonzero(as_tuple=True)
-        return Logit(node, places, weights[places] / weights.sum())
+        return reached + [(nodes[index], start[0]) for index, start in starts.items()]
 
-    return list(map(logit, matches))
+    def logit(match: Match, counts: Tensor) -> Logit:
+        first = int((counts > 0).byte().argmax())
+        node, weights = options(match)[first]
+        own, places = weights.flatten().topk(int(counts[first]), sorted=False)
+        return Logit(node, torch.unravel_index(places, weights.shape), own / own.sum())
+
+    # The weights are made twice, since all objects' would fill the memory until they are counted.
+    counts = [torch.stack([w.count_nonzero() for _, w in options(match)]) for match in matches]
+    return list(map(logit, matches, to_host(counts)))

@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..batching import BatchSize, recorded_pixels, to_host
+from ..batching import MOST_IMAGES, BatchSize, recorded_pixels, to_host
 from ..errors import SetupError
 from ..isolation import without_garbage_collection
 from ..model import FrozenModel, are_close, predictions_agree
@@ -28,7 +28,6 @@ from .recording import Recording, layer_outputs
 Key = TypeVar("Key")
 Result = TypeVar("Result")
 
-_MOST_IMAGES = 64
 # After these, one image may have more entries than another.
 _RAGGED = ("index", "index_select", "masked_select", "torchvision::roi", "torchvision::ps_roi")
 
@@ -40,7 +39,7 @@ class Inseparable(SetupError):
 class RecordSizes:
     """How many images of each size to record at once."""
 
-    def __init__(self, device: torch.device, most: int = _MOST_IMAGES) -> None:
+    def __init__(self, device: torch.device, most: int = MOST_IMAGES) -> None:
         self._pixels, self._most = recorded_pixels(device), most
         self._sizes: dict[Size, BatchSize] = {}
 
