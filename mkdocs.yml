@@ -6,6 +6,7 @@ nav:
   - First run: index.md
   - Reading the dashboard: dashboard.md
   - What to do about an alert: alerts.md
+  - Removing a bias: debiasing.md
   - Cost: cost.md
   - Your own model or batch: models.md
   - Without a Trainer: functions.md

@@ -16,14 +16,13 @@ from examples import camvid, coco, crown_detectors, tree_crowns
 from tests.callbacks.training import events
 
 
-def test_the_demo_ends_with_one_alert_on_the_planted_class(tmp_path, capsys):
-    demo(["--logdir", str(tmp_path)])
+def test_the_demo_finds_the_planted_bias_and_removes_it(tmp_path, capsys):
+    demo(["--logdir", str(tmp_path), "--epochs", "5"])
     printed = capsys.readouterr().out
-    assert {line.split()[1] for line in printed.splitlines() if line.startswith("ALERT")} == {
-        "boat"
-    }
-    assert "tensorboard --logdir" in printed
-    assert "bias/boat" in events(tmp_path / "demo" / "version_0").Tags()["images"]
+    rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines() if line.strip()}
+    assert rows["plain"][0] == "alert" and float(rows["plain"][-1]) < 0.5
+    assert float(rows["debiased"][-1]) > 0.7 and "tensorboard --logdir" in printed
+    assert "bias/boat" in events(tmp_path / "plain" / "version_0").Tags()["images"]
 
 
 def test_camvid(data, tmp_path, monkeypatch):
@@ -48,6 +47,8 @@ def test_camvid(data, tmp_path, monkeypatch):
 
 def test_a_coco_folder(data, tmp_path):
     labels = json.loads((data / "coco" / "val" / "annotations.json").read_bytes())
+    for annotation in labels["annotations"]:
+        annotation["iscrowd"] = str(annotation.get("iscrowd", 0))
     (tmp_path / "annotations.json").write_text(
         json.dumps(labels | {"images": labels["images"][:2]})
     )

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import BiasCheckError, NoRuleError, SetupError
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import cam, functional
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from .relevance import Explanation, Object, Rule, explain, register_rule
     from .tasks import Detection, Segmentation
 
-__version__ = "0.3.0"
 __all__ = [
     "AuditResult",
     "BackgroundSensitivity",

@@ -49,3 +49,9 @@ def test_a_crop_shows_where_the_heatmap_is_and_fades_the_rest():
     picture = np.asarray(to_picture(crop(image, heat)))
     assert tuple(picture[80, 80]) == (255, 0, 255) and picture[0, -1, 2] < 128
     assert crop(image, 0 * heat).max() < 128
+
+
+def test_bands_choose_the_channels_that_are_shown():
+    images = list(torch.rand(2, 5, 8, 8))
+    chosen = [image[[3, 2, 0]] for image in images]
+    assert torch.equal(colours_of(images, (3, 2, 0))(images[0]), colours_of(chosen)(chosen[0]))

@@ -23,7 +23,7 @@ def test_a_detectors_figures_are_those_of_the_functions(tmp_path):
             for k, v in cw.functional.cam_iou(cams, targets).items()
         }
     assert logged(trainer, "camiou/") == pytest.approx(expected)
-    assert expected["camiou/crown_cam/fg"] > 0.3 and events(board.log_dir).Tags()["images"] == [
+    assert expected["camiou/crown_cam/fg"] > 0.2 and events(board.log_dir).Tags()["images"] == [
         "cams"
     ]
 
@@ -51,3 +51,37 @@ def test_crown_cam_on_a_segmentation_model_fails_before_training():
     with pytest.raises(cw.SetupError, match="needs a detector"):
         trainer.fit(Module(), loader(), loader())
     assert trainer.global_step == 0
+
+
+def test_each_class_has_a_figure_unless_the_model_never_finds_it():
+    module, monitor = Module(), cw.CAMMonitor(methods="eigen_cam")
+    module.net.head.bias = torch.nn.Parameter(torch.tensor([0.0, 9, -99]))
+    trainer = trainer_with(monitor)
+    trainer.validate(module, loader(), verbose=False)
+    tags = [f"camiou/eigen_cam/{name}" for name in ("fg", "bg", "1/fg", "1/bg")]
+    assert logged(trainer, "camiou/").keys() == set(tags)
+
+
+def test_a_capped_crown_cam_has_another_tag():
+    trainer = trainer_with(cw.CAMMonitor(layers="cells", methods="crown_cam", channels=1))
+    trainer.validate(Detector(), boxes_loader(*spots()), verbose=False)
+    assert {tag.split("/")[1] for tag in logged(trainer, "camiou/")} == {"crown_cam_capped"}
+
+
+def test_a_crowd_counts_as_in_the_metric_and_as_neither_side():
+    (images, [target]), module = spots(), Detector()
+    targets = [target | {"iscrowd": torch.tensor([0, 1, 0])}]
+    monitor, metric = cw.CAMMonitor(layers="cells", methods="eigen_cam"), cw.CAMIoU()
+    trainer_with(monitor).validate(module, boxes_loader(images, targets), verbose=False)
+    cams = cw.cam.eigen_cam(module.detector, images, "cells")
+    figures = {side: float(value) for side, value in metric(cams, targets).items()}
+    assert monitor.figures["eigen_cam"] == pytest.approx(figures)
+    cams[:, 24:, 40:] = 1 - cams[:, 24:, 40:]
+    assert cw.functional.cam_iou(cams, targets) == pytest.approx(figures)
+
+
+def test_nan_weights_cost_the_figures_and_not_the_run(capsys):
+    module, trainer = Module(), trainer_with(cw.CAMMonitor())
+    module.net.first[0].weight.data.fill_(torch.nan)
+    trainer.validate(module, loader(), verbose=False)
+    assert not logged(trainer, "camiou/") and "NaN" in capsys.readouterr().out

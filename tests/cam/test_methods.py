@@ -246,7 +246,8 @@ def test_logits_between_0_and_1_are_not_taken_for_probabilities(ours, theirs, sq
     model.append(Lambda(squashed) if squashed else nn.Identity())
     assert model(images).min() > 0 and model(images).max() < 1
     with theirs(model, [model[1]]) as reference:
-        expected = reference(images, [lambda scores: scores[predicted].mean()])
+        read = torch.logit if squashed and theirs is ScoreCAM else torch.clone
+        expected = reference(images, [lambda scores: read(scores[predicted]).mean()])
     assert_near(ours(model, images, "1"), torch.from_numpy(expected), 1e-3)
 
 

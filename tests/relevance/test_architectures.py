@@ -11,7 +11,7 @@ import conceptwatch as cw
 from benchmarks import zoo
 from conceptwatch.relevance.rules import mixing, weighted
 from conceptwatch.relevance.rules.derivative import Derivative
-from conceptwatch.relevance.rules.proportional import Proportional, split, total
+from conceptwatch.relevance.rules.proportional import Proportional, positive_split
 from tests.networks import assert_near, assert_same
 
 
@@ -30,7 +30,9 @@ def test_every_rule_runs_and_one_pass_scores_match_the_heatmaps(name):
             concept = result.relevance[layer][index].argmax()
             heatmap = result.heatmap(index, layer, concept)
             expected = float(heatmap[~found.region].sum() / heatmap.sum())
-            assert result.context[layer][index, concept].item() == pytest.approx(expected, abs=1e-4)
+            # A box can cover the whole image, which then has no background.
+            expected = pytest.approx(torch.nan if found.region.all() else expected, 0, 1e-4, True)
+            assert result.context[layer][index, concept].item() == expected
     for rule in ("gamma", "epsilon", "gradient"):
         heatmap = case.explain(rule=rule, layers=result.layers, signed_concepts=0).heatmap(0)
         assert heatmap.isfinite().all() and heatmap.any()
@@ -53,9 +55,11 @@ def test_all_relevance_arrives_that_no_bias_absorbs(name, monkeypatch):
             kept.append(float(relevance.sum() - parts[0].sum()))
         return parts
 
-    for module in (weighted, mixing):
-        monkeypatch.setattr(module, "split", lambda terms, bias=None, small=0.0: split(terms))
-    monkeypatch.setattr(mixing, "total", lambda terms, bias=None: total(terms))
+    def shares(operands, weights, bias, rule, original=mixing._shares):
+        return original(operands, weights, None if bias is None else 0 * bias, rule)
+
+    monkeypatch.setattr(weighted, "positive_split", lambda terms, _=None: positive_split(terms))
+    monkeypatch.setattr(mixing, "_shares", shares)
     result = zoo.build(name, (96, 128), objects=2).explain()
     monkeypatch.setattr(Proportional, "backward", backward)
     monkeypatch.setattr(Derivative, "backward", unpad)

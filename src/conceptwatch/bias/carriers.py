@@ -46,7 +46,7 @@ def find_cause(patcher: Patcher, swaps: Sequence[Swap]) -> Cause | None:
         return None
     layer, channels = chosen
     shares = _shares(patcher, choosing, layer, channels)
-    channels = [channel for channel in channels if shares[channel] >= _LEAST_SHARE] or channels[:1]
+    channels = [channel for channel in channels if shares[channel] >= _LEAST_SHARE] or channels
     others = [each for each in range(len(estimates[layer])) if each not in channels]
     drawn = random.Random(layer).sample(others, min(len(channels), len(others)))
     shares = _shares(patcher, confirming, layer, channels)

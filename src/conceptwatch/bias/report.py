@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from fsspec.core import url_to_fs
 
-from .. import __version__
+from ..version import __version__
 from .decision import Criteria
 from .verdict import Verdict
 

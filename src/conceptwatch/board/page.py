@@ -11,7 +11,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
+from ..version import __version__
 from .record import FORMAT_VERSION, Moment, trends_of
 from .text import printable
 
