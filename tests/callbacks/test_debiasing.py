@@ -1,11 +1,12 @@
 import json
+import pickle
 import sys
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader
 
@@ -88,6 +89,22 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
     with pytest.warns(UserWarning, match="dirpath has changed"):
         assert torch.equal(run(resume=tmp_path / "0" / "epoch=1.ckpt"), whole)
     assert not torch.equal(run(seed=2), whole)
+
+
+@pytest.mark.filterwarnings("ignore:.*ModelCheckpoint")
+def test_it_can_be_added_on_a_resume_and_copied_during_fit(tmp_path):
+    saver, cure, copies = ModelCheckpoint(tmp_path), cw.ContextDebiasing("boat"), []
+    fit([0.7], monitor(), saver, enable_checkpointing=True)
+    copier = LambdaCallback(on_train_epoch_end=lambda *_: copies.append(pickle.dumps(cure)))
+    module, _ = fit([0.7] * 2, monitor(), cure, copier, resume=saver.best_model_path)
+    assert module.out_of_context[1] > 0 and BOAT in pickle.loads(copies[0]).treatments
+
+
+def test_without_validation_it_needs_named_classes():
+    with pytest.raises(cw.SetupError, match="no validation"):
+        fit([0], monitor(), cw.ContextDebiasing(), limit_val_batches=0)
+    module, _ = fit([0], monitor(), cw.ContextDebiasing("boat"), limit_val_batches=0)
+    assert module.out_of_context[0] > 0
 
 
 class SavesTreatments(lightning.Callback):

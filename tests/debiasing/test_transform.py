@@ -154,13 +154,40 @@ def test_unlabelled_pixels_stay_unlabelled():
     ("batch", "cause"),
     [
         ({"image": IMAGES, "mask": MASKS, "depth": IMAGES[:, :1]}, "depth"),
+        ({"image": IMAGES, "mask": MASKS, "half": MASKS[:, ::2, ::2]}, "half"),
+        ({"image": IMAGES, "mask": MASKS, "has_boat": torch.ones(16)}, "has_boat"),
+        ((IMAGES, [each | {"names": ["boat"]} for each in TARGETS]), "names"),
         ((IMAGES, [each | {"keypoints": torch.ones(1, 5, 3)} for each in TARGETS]), "keypoints"),
         (_yolo(TARGETS) | {"keypoints": torch.ones(16, 5, 3)}, "keypoints"),
     ],
 )
 def test_what_would_not_fit_a_new_image_is_refused(batch, cause):
     with pytest.raises(cw.SetupError, match=f"{cause}.*leave ContextDebiasing out"):
-        cw.DebiasingTransform([BOAT], 4).check(batch)
+        cw.DebiasingTransform([BOAT], 4)(batch)
+
+
+def test_a_value_that_is_as_long_as_some_images_boxes_is_no_label():
+    pairs = boxed(scenes(16, dogs=5))
+    targets = [own | {"centre": torch.ones(2)} for _, own in pairs]
+    assert len(treated(([image for image, _ in pairs], targets), None)) == 6
+
+
+@pytest.mark.parametrize(("classes", "masks"), [([7], MASKS), (["boat"], MASKS), (1, MASKS / 255)])
+def test_wrong_classes_or_masks_are_an_error(classes, masks):
+    with pytest.raises(cw.SetupError, match="class"):
+        cw.DebiasingTransform(classes, 4)((IMAGES, masks))
+
+
+def test_bytes_do_not_wrap_around():
+    images = (255 * IMAGES.clamp(0, 1)).byte()
+    for new, masks in treated((images, MASKS)):
+        assert (masks != seen(new / 255)).float().mean() < 0.002
+
+
+def test_a_pasted_object_keeps_all_its_classes():
+    planes = torch.stack([MASKS == CAR, MASKS == BOAT, MASKS > 0], 1).float()
+    for _, masks in treated((IMAGES, planes), 3, task=cw.Segmentation(multilabel=True)):
+        assert torch.equal(masks[:, 2], masks[:, :2].amax(1))
 
 
 def test_only_the_seed_decides():

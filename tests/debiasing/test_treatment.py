@@ -25,6 +25,11 @@ def test_a_cure_eases_off_but_never_ends_and_a_relapse_raises_its_floor():
     assert 0 < steps[5].rate < steps[0].rate and steps[-1].rate > steps[5].rate
 
 
+def test_it_gives_up_on_a_reliance_that_stays_but_not_on_one_that_fell():
+    assert course(*[("alert", 0.9, 0.9, 0)] * 6)[-1].state == "backed off"
+    assert course(*[("alert", 0.2, 0.9, 0)] * 9)[-1].state == "treated"
+
+
 def test_lasting_harm_ends_it_and_passing_harm_does_not():
     harmed = [("clean", 0.1, 0.9, 0.4)] * 4
     assert course(*harmed)[-1].rate == 0 and "exempt=" in course(*harmed)[-1].message("boat")

@@ -54,9 +54,7 @@ class Page:
     def html(self, checkpoint: str | None) -> bytes:
         moment = self._latest
         when = "" if moment["step"] is None else f", epoch {moment['epoch']}, step {moment['step']}"
-        named = (
-            f"Checkpoint: {checkpoint}." if checkpoint else "The weights are from no checkpoint."
-        )
+        named = f"Checkpoint: {checkpoint}." if checkpoint else "No checkpoint is named."
         return _TEMPLATE.format(
             title=f"{moment['stage'].capitalize()}{when}",
             checkpoint=escape(printable(named)),

@@ -62,6 +62,8 @@ class ContextDebiasing(Callback):
         memory_gb: float = MEMORY_GB,
     ) -> None:
         check_memory(memory_gb)
+        if isinstance(classes, Mapping):
+            raise SetupError("classes must be a list. Their rates follow from their reliance.")
         self._given = [
             [each] if isinstance(each, str | int) else [*each] for each in (classes, exempt)
         ]
@@ -70,6 +72,11 @@ class ContextDebiasing(Callback):
         self._transform: DebiasingTransform | None = None
         self._news: list[str] = []
         self.load_state_dict({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that is made during ``fit`` has no images, and no hold on that run."""
+        kept = {k: v for k, v in vars(self).items() if k not in ("_restore", "_monitor")}
+        return kept | {"_transform": None}
 
     def state_dict(self) -> dict[str, Any]:
         treatments = {
@@ -105,6 +112,11 @@ class ContextDebiasing(Callback):
             self.load_state_dict({})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.enable_validation and not self._given[0]:
+            raise SetupError(
+                "ContextDebiasing acts on alerts, but this run has no validation. Turn that on, or "
+                "name the classes to treat in classes=."
+            )
         self._transform, self._is_fresh = None, True
         self._restore = change_training_batches(
             trainer, lambda batch: self._treated(trainer, batch)
@@ -140,8 +152,8 @@ class ContextDebiasing(Callback):
     def _new_transform(self, trainer: Trainer, batch: Any) -> DebiasingTransform | None:
         """Once the monitor has tried the model."""
         reader = self._monitor.collector.reader
-        if not reader.is_checked and not trainer.global_step:
-            self._monitor.on_train_batch_start(trainer, trainer.lightning_module, batch, 0)
+        if not reader.is_checked and self._num_classes is None:
+            self._monitor.check_training_batch(trainer, batch)
         task = reader.task or infer_task(split_usual(batch)[1], trainer.lightning_module)
         self._num_classes = reader.num_classes or self._num_classes
         if self._num_classes is None and not task.has_boxes:
@@ -160,7 +172,9 @@ class ContextDebiasing(Callback):
         return transform
 
     def _labels(self, classes: Classes) -> set[int]:
-        labels = {self._names.label_of(each) if isinstance(each, str) else each for each in classes}
+        labels = {
+            self._names.label_of(each) if isinstance(each, str) else int(each) for each in classes
+        }
         if self._num_classes and (unknown := labels - set(range(max(2, self._num_classes)))):
             raise SetupError(
                 f"The model has {self._num_classes} outputs, and no class {unknown.pop()}."

@@ -178,15 +178,18 @@ class Monitor(Callback, ABC):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.num_sanity_val_steps or trainer.global_step or not trainer.enable_validation:
-            return
+        if not (trainer.num_sanity_val_steps or trainer.global_step) and trainer.enable_validation:
+            self.check_training_batch(trainer, batch)
+
+    def check_training_batch(self, trainer: Trainer, batch: Any) -> None:
+        """Tries the set-up where no sanity check has."""
         step = self.step_for(trainer, batch, 0, 0)
         try:
             with suppress(SetupError):
                 return self._check_setup(trainer, step)
             # The network may need its images prepared.
             step = self.step_for(trainer, batch, 0, 0)
-            step.try_out(pl_module.device)
+            step.try_out(trainer.lightning_module.device)
             self._check_setup(trainer, step)
         except SetupError as error:
             raise type(error)(

@@ -106,9 +106,7 @@ def _paste_objects(
     source = source.resized_to(annotation)
     if chance.random() < 0.5:
         pixels, source = pixels.flip(2), source.flipped(False, True)
-    pixels = pixels + chance.uniform(0, _MOST_RELIT) * (
-        image[:, ::4, ::4].mean() - pixels[:, ::4, ::4].mean()
-    )
+    pixels = _relit(pixels, image, chance.uniform(0, _MOST_RELIT))
     region = Mask.union(map(source.region, plan.pasted), source.size)
     boxes = source.boxes[list(plan.pasted)]
     extent = [*np.floor(boxes[:, :2].min(0)).astype(int), *np.ceil(boxes[:, 2:].max(0)).astype(int)]
@@ -117,7 +115,21 @@ def _paste_objects(
     moved = (boxes + np.array([right, down] * 2)).clip(0, source.size[::-1] * 2)
     outlines = (source.region(slot).shift(down, right) for slot in plan.pasted)
     rows = zip((source.labels[slot] for slot in plan.pasted), outlines, moved, strict=True)
-    return [row for row in rows if row[1].area]
+    objects = list(rows)
+    if source.multilabel:
+        # The pasted pixels can have further classes.
+        for slot in sorted(set(range(len(source.labels))) - set(plan.pasted)):
+            shared = (source.region(slot) & region).shift(down, right)
+            objects.append((source.labels[slot], shared, np.array(shared.bbox)))
+    return [each for each in objects if each[1].area]
+
+
+def _relit(pixels: Tensor, image: Tensor, share: float) -> Tensor:
+    """A little towards the brightness of ``image``, within the values that the two have."""
+    own, other = pixels[:, ::4, ::4], image[:, ::4, ::4]
+    lowest, highest = pixels.aminmax()
+    lowest, highest = lowest.minimum(other.min()), highest.maximum(other.max())
+    return (pixels + share * (other.mean() - own.mean())).clamp_(lowest, highest)
 
 
 def _move(

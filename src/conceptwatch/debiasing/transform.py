@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -67,13 +70,18 @@ class DebiasingTransform:
         check_task(task)
         check_memory(memory_gb)
         require_counts(num_classes=num_classes)
-        self.rates = (
-            dict(classes) if isinstance(classes, Mapping) else dict.fromkeys(classes, USUAL_RATE)
-        )
-        if not all(isinstance(k, int) and k >= 0 and 0 <= r <= 1 for k, r in self.rates.items()):
+        if not isinstance(classes, Mapping):
+            classes = dict.fromkeys(np.atleast_1d(classes).tolist(), USUAL_RATE)
+        labels = range(max(2, num_classes or sys.maxsize))
+        if not all(
+            isinstance(k, Integral) and int(k) in labels and 0 <= r <= 1 for k, r in classes.items()
+        ):
             raise SetupError(
-                f"classes must be class indices, or a dict from them to shares, not {classes!r}."
+                "classes must be indices of the model's classes, or a dict from them to shares, "
+                f"not {classes!r}."
             )
+        self.rates = {int(label): rate for label, rate in classes.items()}
+        self._is_checked = False
         self._task, self._num_classes, self._memory_gb = task, num_classes, memory_gb
         self.latest: list[tuple[Plan, Batch]] = []
         self.restart(seed)
@@ -87,8 +95,9 @@ class DebiasingTransform:
         """Raises ``SetupError`` if this kind of batch cannot be written back."""
         given, _ = self._split(batch)
         size = read_images(given).annotations[0].size
-        readable = self._read(batch, is_strict=True)
-        self._written(batch, {0: _fitted(readable[0], size)} if readable else {})
+        if readable := self._read(batch, is_strict=True):
+            self._written(batch, {0: _fitted(readable[0], size)})
+            self._is_checked = True
 
     @torch.no_grad()
     def __call__(self, batch: Any) -> Any:
@@ -96,6 +105,8 @@ class DebiasingTransform:
         labels = sorted(label for label, rate in self.rates.items() if rate)
         if not labels:
             return batch
+        if not self._is_checked:
+            self.check(batch)
         is_read = self._calls < _READ_EVERY or self._calls % _READ_EVERY == 0
         if is_read and (readable := self._read(batch)):
             self._store.add(Batch.joined(readable), labels, self._chance)
@@ -145,11 +156,9 @@ class DebiasingTransform:
         ]
 
     def _written(self, batch: Any, treated: Mapping[int, Batch]) -> Any:
-        if not treated:
-            return batch
         assert self._task is not None
         batch = with_distinct_tensors(batch)
-        (images, targets), changes = self._task.split(batch), Changes()
+        (images, targets), changes = self._task.split(batch), Changes(is_trial=not self._is_checked)
         annotations = {place: one.annotations[0] for place, one in treated.items()}
         write_images(changes, images, treated)
         self._task.write(

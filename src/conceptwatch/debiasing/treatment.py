@@ -41,7 +41,8 @@ class Treatment:
             return updated
         is_stuck = verdict.status == "alert" and not now.reliance < self.now.reliance - _PROGRESS
         harm = _harm(before, now)
-        is_bad = harm > _HARM or (is_stuck and self.rate >= _HIGHEST_RATE)
+        is_in_vain = is_stuck and self.rate >= _HIGHEST_RATE and now.reliance > before.reliance / 2
+        is_bad = harm > _HARM or is_in_vain
         is_healing = harm < _harm(before, self.now) - _PROGRESS
         is_cured = verdict.status == "clean" and harm <= _HARM
         # A model may swing between its bias and false positives, so only a cure ends the count.
@@ -67,9 +68,9 @@ class Treatment:
             )
         if self.state == "cured":
             return (
-                f"{name} no longer needs its surroundings: reliance from {reliance} to "
-                f"{_percent(now.reliance)}. It keeps {self.rate:.0%} of the training images, so "
-                "that the bias does not return."
+                f"{name} no longer needs its surroundings: reliance {_percent(now.reliance)}"
+                f"{f', from {reliance}' if self.before.reliance > now.reliance else ''}. It keeps "
+                f"{self.rate:.0%} of the training images, so that the bias does not return."
             )
         return (
             f"{self.rate:.0%} of the training images now show {name} in other surroundings, or its "

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from .forms import BOX_KEYS, describe
 from .rle import Size, decode_masks
 from .writing import Changes
 
-_PER_IMAGE = ("image_id", "size", "orig_size", "id", "idx", "index")
+_PER_IMAGE = re.compile("(.*_)?(id|idx|index|size|shape)")
 
 
 def write_boxes(
@@ -45,11 +46,10 @@ def write_boxes(
     elif isinstance(targets, Mapping):
         _write_columns(changes, targets, treated, box_format)
     else:
-        for masks in (target["masks"] for target in targets if "masks" in target):
-            changes.put(masks, masks)
         for place, annotation in treated.items():
             fields = _fields(targets[place], annotation, box_format)
-            _refuse_others(targets[place], fields)
+            if changes.is_trial:
+                _refuse_others(targets, fields)
             for key, values in fields.items():
                 changes.put(targets[place][key], values)
 
@@ -75,8 +75,9 @@ def _fields(
     if "class_labels" in old and "size" in old:
         fields["size"] = torch.tensor(new.frame)
     if "masks" in old:
-        planes = _planes(new, tuple(old["masks"].shape[-2:]), old["masks"].device)
-        fields["masks"] = planes.view(-1, *old["masks"].shape[1:])
+        # An image with no objects may have masks of no shape.
+        shape = old["masks"].shape[1:] or new.size
+        fields["masks"] = _planes(new, (shape[-2], shape[-1]), old["masks"].device).view(-1, *shape)
     return {name: values for name, values in fields.items() if name in old}
 
 
@@ -88,11 +89,14 @@ def _planes(annotation: Annotation, size: Size, device: torch.device) -> Tensor:
     return decode_masks([each.resize(whole, goal, size) for each in regions], device)
 
 
-def _refuse_others(target: Mapping[str, Any], written: Mapping[str, Tensor]) -> None:
-    count = len(next(target[key] for key in BOX_KEYS if key in target))
-    for key, value in target.items():
-        is_per_object = isinstance(value, Tensor) and value.shape[:1] == (count,)
-        if is_per_object and key not in (*written, *_PER_IMAGE):
+def _refuse_others(targets: Sequence[Mapping[str, Any]], written: Mapping[str, Tensor]) -> None:
+    counts = [len(next(each[key] for key in BOX_KEYS if key in each)) for each in targets]
+    for key, value in targets[0].items():
+        columns: list[Any] = [each.get(key) for each in targets]
+        lengths = [
+            len(c) if isinstance(c, list) or getattr(c, "shape", None) else -1 for c in columns
+        ]
+        if lengths == counts and key not in written and not _PER_IMAGE.fullmatch(key):
             raise SetupError(
                 f"A target has {key}: {describe(value)}, which a pasted object would lack. Only "
                 "masks and boxes can be written. Drop it from the training batches, or leave "

@@ -16,13 +16,21 @@ from .batch import Annotation, Batch
 from .forms import describe
 from .rle import decode_masks
 
-_KEY_POINTS = re.compile("key_?points?|kpts?|landmarks?|segments|polygons?", re.IGNORECASE)
+_OTHER_LABELS = re.compile(
+    r"key_?points?|kpts?|landmarks?|segments|polygons?|(.*_)?(label|class|cls)(e?s)?|has_.*",
+    re.IGNORECASE,
+)
+_SMALLEST_MAP = 8
 
 
 class Changes:
-    """What takes the place of each of some tensors or lists, which are known by their identity."""
+    """What takes the place of each of some tensors or lists, which are known by their identity.
 
-    def __init__(self) -> None:
+    Only a trial refuses labels that would not fit, so that no run ends on a later batch's shapes.
+    """
+
+    def __init__(self, is_trial: bool) -> None:
+        self.is_trial = is_trial
         self._new: dict[int, tuple[Any, Any]] = {}
 
     def put(self, old: Any, new: Any) -> None:
@@ -48,15 +56,29 @@ class Changes:
                 f"{describe(self._new[absent.pop()][0])} is computed from it and is no part of it. "
                 "Do that conversion in the data set, or leave ContextDebiasing out."
             )
-        for key, part in parts:
-            is_map = isinstance(part, Tensor) and part.shape[-2:] == tuple(size)
-            if id(part) not in self._new and (is_map or _KEY_POINTS.fullmatch(key)):
+        written = {key for key, part in parts if key and id(part) in self._new}
+        for key, part in parts if self.is_trial else ():
+            is_label = isinstance(part, Tensor) and _OTHER_LABELS.fullmatch(key)
+            if (
+                id(part) not in self._new
+                and key not in written
+                and (is_label or _is_map(part, size))
+            ):
                 raise SetupError(
                     f"The batch has {key or 'a further map'}: {describe(part)}, which would not "
                     "fit a changed image. Only masks and boxes can be written. Drop it from "
                     "the training batches, or leave ContextDebiasing out."
                 )
         return _rebuilt(batch, lambda part: self._new.get(id(part), (None, None))[1])
+
+
+def _is_map(part: Any, size: Sequence[int]) -> bool:
+    """Of the image's size, or of its shape at another scale."""
+    if not isinstance(part, Tensor) or part.ndim < 3:
+        return isinstance(part, Tensor) and part.shape == tuple(size)
+    rows, columns = part.shape[-2:]
+    is_scaled = abs(rows * size[1] - columns * size[0]) < max(size)
+    return (rows, columns) == tuple(size) or (is_scaled and min(rows, columns) >= _SMALLEST_MAP)
 
 
 def with_distinct_tensors(batch: Any) -> Any:
