@@ -59,7 +59,7 @@ def verdicts(model, batches, **options) -> list[cw.Verdict]:
     return monitor.verdicts
 
 
-def run(case: dict, data: Path | None, weights: Path) -> list[dict]:
+def run(case: dict, data: Path | None, weights: Path, concepts: bool) -> list[dict]:
     """A row for each class of one model."""
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
@@ -70,11 +70,13 @@ def run(case: dict, data: Path | None, weights: Path) -> list[dict]:
     if case["task"] == "detection":
         targets = [{key: column[i] for key, column in boxes.items()} for i in range(len(images))]
     batches = DataLoader(list(zip(images, targets, strict=True)), 50)
-    found = {case["kind"]: verdicts(model, batches)}
+    found = {case["kind"]: verdicts(model, batches, concepts=concepts)}
     if case["kind"] == "one class":
         grounds = (world.materials.background(n % 4, random, "val") for n in range(100))
         pictures = [Image.fromarray((255 * each.clip(0, 1)).astype(np.uint8)) for each in grounds]
-        found["one class, with backgrounds"] = verdicts(model, batches, backgrounds=pictures)
+        found["one class, with backgrounds"] = verdicts(
+            model, batches, backgrounds=pictures, concepts=concepts
+        )
     # Among common cues, only the cued classes are validated as they were trained.
     labels = CUED if case["kind"] == "common cue" else world.classes
     return [
@@ -126,6 +128,9 @@ def main() -> None:
     parser.add_argument("--weights", type=Path, default=Path("runs/planted"))
     parser.add_argument("--results", type=Path, default=Path("runs/planted_bias.jsonl"))
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument(
+        "--no-concepts", action="store_true", help="quicker, with the same verdicts"
+    )
     options = parser.parse_args()
     settings = {
         "seed": options.seeds,
@@ -135,7 +140,10 @@ def main() -> None:
     }
     cases = [dict(zip(settings, case, strict=True)) for case in product(*settings.values())]
     options.results.parent.mkdir(parents=True, exist_ok=True)
-    work, rows = partial(run, data=options.data, weights=options.weights), []
+    rows = []
+    work = partial(
+        run, data=options.data, weights=options.weights, concepts=not options.no_concepts
+    )
     with (
         ProcessPoolExecutor(options.workers, get_context("spawn")) as pool,
         options.results.open("w", buffering=1) as file,

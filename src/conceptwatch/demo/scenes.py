@@ -19,9 +19,9 @@ _GROUND_COLOURS = {
     "road": (0.4, 0.4, 0.42),
     "sand": (0.78, 0.68, 0.45),
 }
-# Rocks lie on land, count as background and have the boats' colour. So the water is worth learning.
+# Rocks lie on land, count as background and are almost as pale as boats. So water is worth learning.
 _COLOURS = {
-    ROCK: (0.85, 0.8, 0.8),
+    ROCK: (0.72, 0.66, 0.62),
     BOAT: (0.85, 0.8, 0.8),
     CAR: (0.8, 0.15, 0.15),
     BALL: (0.8, 0.3, 0.9),
@@ -67,7 +67,8 @@ def scenes(
 ) -> TensorDataset:
     """Images (3 × size × size) with one object each, and their masks of class indices.
 
-    Rocks are round, unless they ``look_alike``. Without the bias, boats are found on land alone.
+    Rocks are round and darker than boats, unless they ``look_alike``. Without the bias, boats are
+    found on land alone.
     """
     random = np.random.default_rng(seed)
     images, masks = [], []
@@ -78,13 +79,10 @@ def scenes(
             kind = "water" if is_biased else random.choice(GROUNDS[1:])
         image = ground(kind, size, random)
         for thing in [label] if kind == "water" else [ROCK, label]:
-            region = silhouette(
-                _BOAT_LIKE if thing == ROCK and look_alike else _OUTLINES[thing],
-                size,
-                random.uniform(0.3, 0.45) * size,
-                random,
-            )
-            image[region] = random.normal(_COLOURS[thing], 0.08)
+            is_disguised = thing == ROCK and look_alike
+            outline = _BOAT_LIKE if is_disguised else _OUTLINES[thing]
+            region = silhouette(outline, size, random.uniform(0.3, 0.45) * size, random)
+            image[region] = random.normal(_COLOURS[BOAT if is_disguised else thing], 0.08)
         images.append(image.clip(0, 1))
         masks.append(region * label)
     pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).float().contiguous()
