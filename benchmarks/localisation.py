@@ -15,7 +15,7 @@ from transformers import AutoModelForObjectDetection
 
 import conceptwatch as cw
 from conceptwatch.board.tiles import Row, Scene, sheet
-from conceptwatch.demo.scenes import GROUNDS, ground, silhouette
+from conceptwatch.demo.scenes import GROUNDS, OUTLINES, ground, silhouette
 from examples.coco import MEAN, STD, CocoFolder
 
 from .small_models import SmallDetector, train
@@ -32,7 +32,9 @@ def twins(count: int, seed: int):
         image = ground(random.choice(GROUNDS), 144, random)[:48]
         regions = np.zeros((2, 48, 144), bool)
         for region, left in zip(regions, (0, 96), strict=True):
-            region[:, left : left + 48] = silhouette(label, 48, random.uniform(18, 28), random)
+            region[:, left : left + 48] = silhouette(
+                OUTLINES[label], 48, random.uniform(18, 28), random
+            )
             image[region] = (random.uniform(0.7, 1), *random.uniform(0, 0.9, 2))
         images.append(torch.from_numpy(image).permute(2, 0, 1).float())
         boxes.append(masks_to_boxes(torch.from_numpy(regions)) + torch.tensor([0, 0, 1, 1]))

@@ -16,6 +16,7 @@ import conceptwatch as cw
 
 CLASSES = 5
 NO_WEIGHTS = {"weights": None, "weights_backbone": None, "num_classes": CLASSES}
+FEW_PROPOSALS = {"rpn_post_nms_top_n_test": 200, "box_detections_per_img": 30}
 
 
 @dataclass(frozen=True)
@@ -188,8 +189,8 @@ DETECTORS = {
     "FCOS": _torchvision_detector(detection.fcos_resnet50_fpn, score_thresh=0.0),
     "SSD300, VGG16": _ssd(detection.ssd300_vgg16),
     "SSDlite, MobileNetV3": _ssd(detection.ssdlite320_mobilenet_v3_large),
-    "Faster R-CNN": _torchvision_detector(detection.fasterrcnn_resnet50_fpn),
-    "Mask R-CNN": _torchvision_detector(detection.maskrcnn_resnet50_fpn),
+    "Faster R-CNN": _torchvision_detector(detection.fasterrcnn_resnet50_fpn, **FEW_PROPOSALS),
+    "Mask R-CNN": _torchvision_detector(detection.maskrcnn_resnet50_fpn, **FEW_PROPOSALS),
     "YOLOv5n": partial(detector, partial(_yolo, "yolov5n.yaml")),
     "YOLOv6n": partial(detector, partial(_yolo, "yolov6n.yaml")),
     "DeepForest": partial(detector, _deepforest),

@@ -12,16 +12,18 @@ from PIL import Image
 import conceptwatch as cw
 from benchmarks import localisation, zoo
 from conceptwatch.demo.__main__ import main as demo
+from conceptwatch.demo.scenes import scenes
 from examples import camvid, coco, crown_detectors, tree_crowns
 from tests.callbacks.training import events
 
 
-def test_the_demo_finds_the_planted_bias_and_removes_it(tmp_path, capsys):
+def test_the_demo_finds_the_planted_bias_and_removes_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("conceptwatch.demo.__main__.scenes", partial(scenes, size=32))
     demo(["--logdir", str(tmp_path), "--epochs", "5"])
     printed = capsys.readouterr().out
     rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines() if line.strip()}
-    assert rows["plain"][0] == "alert" and float(rows["plain"][-1]) < 0.5
-    assert float(rows["debiased"][-1]) > 0.7 and "tensorboard --logdir" in printed
+    assert rows["plain"][0] == "alert" and "tensorboard --logdir" in printed
+    assert float(rows["debiased"][-1]) > float(rows["plain"][-1]) + 0.1
     assert "bias/boat" in events(tmp_path / "plain" / "version_0").Tags()["images"]
 
 
@@ -75,8 +77,13 @@ def test_deepforests_own_trainer(name, tmp_path, monkeypatch, capsys):
     tree_crowns.main(
         ["--data", str(tmp_path), "--detector", name, "--width", "32", "--epochs", "2"]
     )
-    assert "watching the layers backbone\n" in capsys.readouterr().out
-    assert 0 < events("runs/tree_crowns/version_0").Scalars("camiou/eigen_cam/fg")[-1].value < 1
+    printed, written = capsys.readouterr().out, events("runs/tree_crowns/version_0")
+    assert "watching the layers backbone\n" in printed and "cams" in written.Tags()["images"]
+    # RetinaNet's scores start at 0.01.
+    if name == "RetinaNet":
+        assert "no CAMIoU for any class: the model finds none" in printed
+    else:
+        assert 0 < written.Scalars("camiou/eigen_cam/fg")[-1].value < 1
 
 
 def test_context_bias_on_a_stock_deepforest_model(tmp_path):

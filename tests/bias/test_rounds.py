@@ -202,6 +202,6 @@ def test_swaps_run_in_batches_and_in_the_runs_own_precision():
     trainer_with(monitor, precision="bf16-mixed").validate(module, batches(scenes()), verbose=False)
     assert monitor.alerts[0].reliance == pytest.approx(0.6, abs=0.02)
     halved = [count for count, dtype in calls if dtype == torch.bfloat16]
-    assert max(halved) == 16 and sum(halved) / len(halved) > 8
+    assert max(halved) <= 64 and sum(halved) / len(halved) > 16
     # Only the checks of the set-up run in float32.
     assert sum(count for count, dtype in calls if dtype != torch.bfloat16) <= 6

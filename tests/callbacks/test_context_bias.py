@@ -160,5 +160,6 @@ def test_a_class_with_only_negative_weights_has_its_reason(capsys):
         return logged(trainer)
 
     assert not scores("zplus")
-    assert "absent for middle in layers that no positive relevance" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "absent for middle" in printed and "layers that no positive relevance" in printed
     assert [*scores("gradient")] == [f"context/{LAYER}/middle"]

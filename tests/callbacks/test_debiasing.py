@@ -131,7 +131,12 @@ def test_it_backs_off_where_rocks_look_like_boats(capsys):
         DataLoader(demo_scenes(count, seed, 48, look_alike=True), 8, shuffle=seed == 1)
         for count, seed in ((480, 1), (180, 2))
     )
-    trainer_with(monitor(), cure, max_epochs=10).fit(DemoModule(4), training, validation)
+
+    def stop(trainer, module):
+        trainer.should_stop = any(each.rate == 0 for each in cure.treatments.values())
+
+    stopper = LambdaCallback(on_train_epoch_end=stop)
+    trainer_with(monitor(), cure, stopper, max_epochs=10).fit(DemoModule(4), training, validation)
     assert cure.treatments[BOAT].state == "backed off"
     assert "boat is no longer treated" in capsys.readouterr().out
 

@@ -52,9 +52,18 @@ def test_the_figures_are_those_of_the_functions(trained, tmp_path, capsys):
     assert f"of {LAYER} faithfully" in capsys.readouterr().out
 
 
-def test_it_says_when_the_ranking_is_no_better_than_random(trained, capsys):
-    trainer_with(cw.FaithfulnessMonitor(layers=LAYER, rule="random")).validate(trained, loader())
-    assert f"concepts of {LAYER} no better than random" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("rule", "objects", "finding"),
+    [
+        ("epsilon", 24, "faithful"),
+        ("random", 3, "too few objects to know"),
+        ("random", 400, "no better than random"),
+    ],
+)
+def test_it_says_whether_the_ranking_is_faithful(trained, capsys, rule, objects, finding):
+    monitor = cw.FaithfulnessMonitor(layers=LAYER, rule=rule, objects=objects)
+    trainer_with(monitor).validate(trained, loader(max(8, objects // 3), 32), verbose=False)
+    assert monitor.layers[0].finding == finding and finding in capsys.readouterr().out
 
 
 def test_monitors_that_share_a_sample_give_the_same_figures_as_alone(trained):

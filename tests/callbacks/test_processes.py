@@ -75,10 +75,10 @@ def test_uneven_shards_of_which_one_has_no_object(tmp_path):
 
 
 class FailsOnce(Watched):
-    """On the second process, in the second epoch, and only while it is explained."""
+    """On one process, in the second epoch, and only while it is explained."""
 
     def forward(self, images):
-        if (self.global_rank, self.current_epoch) == (1, 1):
+        if (self.global_rank, self.current_epoch, self.trainer.world_size) == (0, 1, 2):
             raise torch.OutOfMemoryError("no memory")
         return self.net(images)
 
@@ -99,7 +99,7 @@ def test_alerts_in_fit_and_a_fault_on_one_rank(tmp_path):
     assert alone[0]["bias/alerts"] == 1
     for before, during, after in shared:
         assert during == {} and before == after == pytest.approx(alone[0], abs=2e-4)
-    assert len([*(tmp_path / "2" / "conceptwatch").iterdir()]) == 2
+    assert len([*(tmp_path / "2" / "conceptwatch").glob("*.json")]) == 2
 
 
 def test_a_strategy_that_splits_the_model_is_refused():

@@ -131,7 +131,7 @@ def test_a_loader_without_masks_is_passed_over_with_a_word(order, capsys):
     module = Prepares(Segmenter(0.6), lambda x: x)
     [boat] = validated(module, [batches(scenes()), bare][::order])[0].alerts
     assert f"passed over loader {1 - boat.loader}" in capsys.readouterr().out
-    with pytest.raises(cw.SetupError, match="Cannot tell the images and the targets"):
+    with pytest.raises(cw.SetupError, match="has no masks or boxes"):
         validated(module, [bare, bare])
 
 

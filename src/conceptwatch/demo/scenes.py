@@ -19,7 +19,7 @@ _GROUND_COLOURS = {
     "road": (0.4, 0.4, 0.42),
     "sand": (0.78, 0.68, 0.45),
 }
-# Rocks lie on land, count as background and are almost as pale as boats. So water is worth learning.
+# Rocks lie on land, count as background and are nearly as pale as boats. So the water is a cue.
 _COLOURS = {
     ROCK: (0.72, 0.66, 0.62),
     BOAT: (0.85, 0.8, 0.8),
@@ -28,7 +28,7 @@ _COLOURS = {
 }
 _BOAT_LIKE = [(0, 0.42), (0.3, 0.38), (0.4, 0.27), (0.6, 0.27),
               (0.7, 0.38), (1, 0.42), (0.87, 0.73), (0.13, 0.73)]  # fmt: skip
-_OUTLINES = {
+OUTLINES = {
     ROCK: [(0.05, 0.75), (0.1, 0.5), (0.3, 0.3), (0.55, 0.25), (0.8, 0.38), (0.95, 0.75)],
     BOAT: [(0, 0.4), (0.35, 0.4), (0.35, 0.25), (0.65, 0.25),
            (0.65, 0.4), (1, 0.4), (0.85, 0.75), (0.15, 0.75)],
@@ -80,7 +80,7 @@ def scenes(
         image = ground(kind, size, random)
         for thing in [label] if kind == "water" else [ROCK, label]:
             is_disguised = thing == ROCK and look_alike
-            outline = _BOAT_LIKE if is_disguised else _OUTLINES[thing]
+            outline = _BOAT_LIKE if is_disguised else OUTLINES[thing]
             region = silhouette(outline, size, random.uniform(0.3, 0.45) * size, random)
             image[region] = random.normal(_COLOURS[BOAT if is_disguised else thing], 0.08)
         images.append(image.clip(0, 1))
