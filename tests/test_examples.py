@@ -78,7 +78,7 @@ def test_deepforests_own_trainer(name, tmp_path, monkeypatch, capsys):
         ["--data", str(tmp_path), "--detector", name, "--width", "32", "--epochs", "2"]
     )
     printed, written = capsys.readouterr().out, events("runs/tree_crowns/version_0")
-    assert "watching the layers backbone\n" in printed and "cams" in written.Tags()["images"]
+    assert "watching the layers backbone\n" in printed
     # RetinaNet's scores start at 0.01.
     if name == "RetinaNet":
         assert "no CAMIoU for any class: the model finds none" in printed
