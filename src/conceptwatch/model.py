@@ -28,8 +28,8 @@ Result = TypeVar("Result")
 #: Makes the context in which the user's own passes run, such as an autocast.
 Precision = Callable[[], AbstractContextManager[Any]]
 
-# In one pass. A CPU gains nothing from more, and cannot tell when it is full.
-_CPU_PIXELS, _GPU_PIXELS = 2**20, 2**24
+# In one pass. A CPU is slower with more, which leave its cache.
+_CPU_PIXELS, _GPU_PIXELS = 2**17, 2**24
 _COMPARED_BOXES = 10
 
 
