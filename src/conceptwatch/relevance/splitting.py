@@ -28,6 +28,8 @@ from .recording import Recording, layer_outputs
 Key = TypeVar("Key")
 Result = TypeVar("Result")
 
+# A smaller batch does not earn the lone pass that checks it.
+_FEWEST_IMAGES = 4
 # After these, one image may have more entries than another.
 _RAGGED = ("index", "index_select", "masked_select", "torchvision::roi", "torchvision::ps_roi")
 
@@ -57,7 +59,8 @@ class RecordSizes:
         results: list[Result] = []
         for _, (first, *others) in groupby(range(len(batch)), batch.form):
             size = batch.annotations[first].size
-            images = max(1, min(self._pixels // math.prod(size), self._most))
+            images = min(self._pixels // math.prod(size), self._most)
+            images = images if images >= _FEWEST_IMAGES else 1
             # Some models take only one image at a time, and fail on more.
             own = self._sizes.setdefault(size, BatchSize(images, also=(SetupError,)))
             results += own.map(partial(run, first, own), 1 + len(others))
