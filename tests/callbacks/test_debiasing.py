@@ -136,7 +136,7 @@ def test_it_backs_off_where_rocks_look_like_boats(capsys):
         trainer.should_stop = any(each.rate == 0 for each in cure.treatments.values())
 
     stopper = LambdaCallback(on_train_epoch_end=stop)
-    trainer_with(monitor(), cure, stopper, max_epochs=10).fit(DemoModule(4), training, validation)
+    trainer_with(monitor(), cure, stopper, max_epochs=16).fit(DemoModule(4), training, validation)
     assert cure.treatments[BOAT].state == "backed off"
     assert "boat is no longer treated" in capsys.readouterr().out
 

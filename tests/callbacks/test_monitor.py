@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import conceptwatch as cw
+from conceptwatch.callbacks.background import wait_for_background
 from conceptwatch.relevance.graph import Graph
 from conceptwatch.tracing.tape import Node
 from tests.bias import worlds
@@ -280,6 +281,7 @@ def test_no_record_waits_for_the_garbage_collector():
 
 def test_nothing_grows_over_30_validations():
     def count(trainer, module):
+        wait_for_background()
         gc.collect()
         hooks = sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in module.modules())
         counts.append((hooks, sum(type(each) is torch.Tensor for each in gc.get_objects())))

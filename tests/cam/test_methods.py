@@ -121,7 +121,7 @@ def test_methods_share_their_masked_images():
 def test_fewer_large_images_run_together(width, given, most):
     model, sizes = nn.Sequential(nn.Conv2d(3, 4, 8, 8), conv(4, 2)), []
     model.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
-    cw.cam.score_cam(model, torch.rand(1, 3, 512, width), "0", batch_size=given)
+    cw.cam.score_cam(model, torch.rand(1, 3, 64, width), "0", batch_size=given)
     assert max(sizes) == most
 
 

@@ -28,6 +28,7 @@ def test_a_cure_eases_off_but_never_ends_and_a_relapse_raises_its_floor():
 def test_it_gives_up_on_a_reliance_that_stays_but_not_on_one_that_fell():
     assert course(*[("alert", 0.9, 0.9, 0)] * 6)[-1].state == "backed off"
     assert course(*[("alert", 0.2, 0.9, 0)] * 9)[-1].state == "treated"
+    assert course(*[("alert", 0.2, 0.9, 0.1)] * 9)[-1].state == "backed off"
 
 
 def test_lasting_harm_ends_it_and_passing_harm_does_not():

@@ -41,8 +41,9 @@ class Treatment:
             return updated
         is_stuck = verdict.status == "alert" and not now.reliance < self.now.reliance - _PROGRESS
         harm = _harm(before, now)
-        is_in_vain = is_stuck and self.rate >= _HIGHEST_RATE and now.reliance > before.reliance / 2
-        is_bad = harm > _HARM or is_in_vain
+        # A reliance that fell and then stays is worth keeping low only if that costs nothing.
+        is_worth_it = now.reliance <= before.reliance / 2 and harm <= _PROGRESS
+        is_bad = harm > _HARM or (is_stuck and self.rate >= _HIGHEST_RATE and not is_worth_it)
         is_healing = harm < _harm(before, self.now) - _PROGRESS
         is_cured = verdict.status == "clean" and harm <= _HARM
         # A model may swing between its bias and false positives, so only a cure ends the count.
