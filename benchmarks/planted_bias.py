@@ -22,12 +22,11 @@ import lightning
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
 
 import conceptwatch as cw
 
 from .planted_models import seed_of, trained, world_of
-from .planted_scenes import COMPANION, CUED, KINDS
+from .planted_scenes import COMPANION, CUED, KINDS, loader
 from .timing import machine
 from .watching import Idle
 
@@ -66,10 +65,7 @@ def run(case: dict, data: Path | None, weights: Path, concepts: bool) -> list[di
     warnings.filterwarnings("ignore", module="lightning")
     world, random = world_of(case, data), np.random.default_rng(seed_of(case) + 1)
     model, truths = trained(case, world, weights)
-    images, targets, boxes = world.validation(VALIDATION_IMAGES, random)
-    if case["task"] == "detection":
-        targets = [{key: column[i] for key, column in boxes.items()} for i in range(len(images))]
-    batches = DataLoader(list(zip(images, targets, strict=True)), 50)
+    batches = loader(world.validation(VALIDATION_IMAGES, random), case["task"], batch_size=50)
     found = {case["kind"]: verdicts(model, batches, concepts=concepts)}
     if case["kind"] == "one class":
         grounds = (world.materials.background(n % 4, random, "val") for n in range(100))

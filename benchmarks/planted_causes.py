@@ -15,11 +15,10 @@ from statistics import fmean, median
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from .planted_bias import BIASED, LEARNED, verdicts
 from .planted_models import NETWORKS, mean_score, seed_of, trained, world_of
-from .planted_scenes import World, stacked
+from .planted_scenes import World, loader, stacked
 from .timing import machine
 
 VALIDATION_IMAGES, FRESH_PAIRS, RANDOM_DRAWS = 400, 60, 5
@@ -78,10 +77,8 @@ def main() -> None:
         case = {"seed": seed, "kind": "plain", "task": task, "source": source}
         world, random = world_of(case, options.data), np.random.default_rng(seed_of(case) + 1)
         model, truths = trained(case, world, options.weights)
-        images, targets, boxes = world.validation(VALIDATION_IMAGES, random)
-        if task == "detection":
-            targets = [{key: own[i] for key, own in boxes.items()} for i in range(len(images))]
-        for verdict in verdicts(model, DataLoader(list(zip(images, targets, strict=True)), 50)):
+        batches = loader(world.validation(VALIDATION_IMAGES, random), task, batch_size=50)
+        for verdict in verdicts(model, batches):
             truth = truths.get(verdict.label, {"drop": 0})
             if verdict.status != "alert" or truth["drop"] < BIASED or truth["score"] < LEARNED:
                 continue

@@ -22,12 +22,11 @@ from statistics import fmean
 import lightning
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 import conceptwatch as cw
 
 from .planted_models import NETWORKS, mean_score, seed_of
-from .planted_scenes import CLASSES, COMPANION, CUED, FAR, World, materials, stacked
+from .planted_scenes import CLASSES, COMPANION, CUED, FAR, World, loader, materials, stacked
 from .timing import machine
 
 ARMS = ("plain", "ContextDebiasing", "copy-paste", "unbiased")
@@ -52,13 +51,6 @@ class Learner(lightning.LightningModule):
         steps = self.trainer.estimated_stepping_batches
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, steps, pct_start=0.15)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-
-def loader(scenes, task: str, **options) -> DataLoader:
-    images, targets, boxes = scenes
-    if task == "detection":
-        targets = [{key: column[i] for key, column in boxes.items()} for i in range(len(images))]
-    return DataLoader(list(zip(images, targets, strict=True)), **options)
 
 
 def copy_pasted(world: World, task: str, random):

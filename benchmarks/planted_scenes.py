@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 from scipy.ndimage import binary_dilation, gaussian_filter
+from torch.utils.data import DataLoader
 
 from conceptwatch.demo.scenes import GROUNDS, ground
 
@@ -265,3 +266,11 @@ def stacked(scenes):
         torch.from_numpy(np.stack(masks)),
         {"boxes": boxes, "labels": classes},
     )
+
+
+def loader(scenes, task: str, **options) -> DataLoader:
+    """Of ``stacked`` scenes, with the labels that the task has."""
+    images, targets, boxes = scenes
+    if task == "detection":
+        targets = [{key: column[i] for key, column in boxes.items()} for i in range(len(images))]
+    return DataLoader(list(zip(images, targets, strict=True)), **options)

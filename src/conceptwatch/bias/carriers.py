@@ -28,12 +28,11 @@ _LEAST_SHARE = 0.03
 class Cause:
     """By their channel, each concept's share of the loss. None is named if the cause is spread.
 
-    ``restored`` is what the best ``count`` restore together, and ``by_chance`` as many at random.
+    ``restored`` is what the best few restore together, and ``by_chance`` as many at random.
     """
 
     layer: str
     shares: Mapping[int, float]
-    count: int
     restored: float
     by_chance: float
 
@@ -53,9 +52,7 @@ def find_cause(patcher: Patcher, swaps: Sequence[Swap]) -> Cause | None:
     [by_chance] = patcher.restored(confirming, [(layer, drawn)]) if drawn else [math.nan]
     restored = sum(shares.values())
     ranked = dict(sorted(shares.items(), key=lambda pair: -pair[1]))
-    return Cause(
-        layer, ranked if restored >= LEAST_RESTORED else {}, len(channels), restored, by_chance
-    )
+    return Cause(layer, ranked if restored >= LEAST_RESTORED else {}, restored, by_chance)
 
 
 def _choose(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d
 
-from ..batching import to_host
+from ..batching import on_device, to_host
 from ..tasks import Annotation, Batch, Mask
 from ..tasks.rle import Bounds, encode_masks
 from .pixels import Move
@@ -64,8 +64,7 @@ def _colours(image: Tensor, box: Mask, rings: Sequence[np.ndarray]) -> Tensor:
     (left, top, right, bottom), (rows, columns) = box.bbox, _grid(box)
     middles = np.indices((rows, columns)).reshape(2, -1) + 0.5
     cells = middles * [[bottom - top], [right - left]] // [[rows], [columns]] + [[top], [left]]
-    places = torch.from_numpy(np.concatenate([cells.astype(int), *rings], 1))
-    down, across = places.to(image.device, non_blocking=True)
+    down, across = on_device(np.concatenate([cells.astype(int), *rings], 1), image.device)
     return image[:, down, across].T.float()
 
 

@@ -70,14 +70,14 @@ def compose(plans: Sequence[Plan], has_boxes: bool, chance: random.Random) -> li
                 annotations[place], plans[place].erased, hole, ground, has_boxes
             )
     made = []
-    for place, (plan, image, annotation) in enumerate(zip(plans, images, annotations, strict=True)):
+    for plan, image, annotation in zip(plans, images, annotations, strict=True):
         if plan.pasted:
             goal = plan.base.annotation.region(plan.erased[0]) if plan.erased else None
             objects = _paste_objects(plan, image, annotation, goal, chance)
             annotation = after_pasting(annotation, objects, has_boxes)
         if chance.random() < _DECOYS:
             _paste_decoy(plan, image, annotation, has_boxes, chance)
-        made.append(Batch([as_type(image, plans[place].base.image.dtype)], [annotation]))
+        made.append(Batch([as_type(image, plan.base.image.dtype)], [annotation]))
     return made
 
 

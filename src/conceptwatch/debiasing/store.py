@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..bias.cutouts import estimate_outlines
-from ..sampling.appearance import unpadded_bounds
-from ..sampling.sample import LARGEST_OBJECT
+from ..sampling.sample import LARGEST_OBJECT, picture_bounds
 from ..tasks import Annotation, Batch, Mask
 from ..tasks.rle import Bounds
 
@@ -46,12 +45,8 @@ class TrainingStore:
 
     def add(self, batch: Batch, labels: Collection[int], chance: random.Random) -> None:
         """Keep these images as donors, and as examples of the ``labels`` that they show."""
-        bounds = unpadded_bounds([*batch.images])
-        triples = zip(batch.images, batch.annotations, bounds, strict=True)
-        entries = [
-            StoredImage(i.clone(), a, a.inside.bbox if a.has_pixel_mask else b)
-            for i, a, b in triples
-        ]
+        triples = zip(batch.images, batch.annotations, picture_bounds(batch), strict=True)
+        entries = [StoredImage(image.clone(), own, bounds) for image, own, bounds in triples]
         boxes = []
         for place, entry in enumerate(entries):
             for slot in _cut_out(entry.annotation, labels, chance):

@@ -111,8 +111,7 @@ class DebiasingTransform:
         if is_read and (readable := self._read(batch)):
             self._store.add(Batch.joined(readable), labels, self._chance)
         self._calls += 1
-        given, _ = self._split(batch)
-        images = given["pixel_values"] if isinstance(given, Mapping) else given
+        images = _pixels(self._split(batch)[0])
         if not (plans := self._plans(labels, len(images))):
             return batch
         assert self._task is not None
@@ -161,13 +160,13 @@ class DebiasingTransform:
         (images, targets), changes = self._task.split(batch), Changes(is_trial=not self._is_checked)
         annotations = {place: one.annotations[0] for place, one in treated.items()}
         write_images(changes, images, treated)
-        self._task.write(
-            changes,
-            targets,
-            annotations,
-            len(images["pixel_values"] if isinstance(images, Mapping) else images),
-        )
+        self._task.write(changes, targets, annotations, len(_pixels(images)))
         return changes.applied_to(batch, next(iter(annotations.values())).size)
+
+
+def _pixels(images: Any) -> Any:
+    """Without the padding mask that may come with them."""
+    return images["pixel_values"] if isinstance(images, Mapping) else images
 
 
 def _fitted(one: Batch, size: Sequence[int]) -> Batch:

@@ -116,7 +116,6 @@ def record_function(
     run: Callable[[Tensor], Output],
     watched: Sequence[str],
     tf32: bool = False,
-    marks: bool = True,
 ) -> Recording[Output]:
     """Record ``run(images)``, which calls the model."""
 

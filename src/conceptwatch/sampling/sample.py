@@ -74,9 +74,14 @@ class ImageInfo:
         return frozenset(self.labels)
 
 
-def with_appearance(info: Sequence[ImageInfo], batch: Batch) -> list[ImageInfo]:
+def picture_bounds(batch: Batch) -> list[Bounds]:
+    """Each image without its padding, by its pixel mask if it has one."""
     pairs = zip(batch.annotations, unpadded_bounds([*batch.images]), strict=True)
-    bounds = [own.inside.bbox if own.has_pixel_mask else found for own, found in pairs]
+    return [own.inside.bbox if own.has_pixel_mask else found for own, found in pairs]
+
+
+def with_appearance(info: Sequence[ImageInfo], batch: Batch) -> list[ImageInfo]:
+    bounds = picture_bounds(batch)
     triples = zip(info, bounds, thumbnails([*batch.images], bounds), strict=True)
     return [replace(each, unpadded=own, thumbnail=small) for each, own, small in triples]
 
