@@ -18,9 +18,11 @@ from .swapper import Swapper
 
 # A donor fails an object that keeps under this share of its score on the other one.
 _KEPT = 1 - WORST_LOSS
-# A search goes on while one swap in so many fails on the foreign side, and so many times as
-# often as on the controls.
-_RAREST, _OFTENER = 50, 3
+# A weak class fails like that on both sides by noise. There a missing cue shows in total losses.
+_DEPTHS = (_KEPT, 0.2)
+# A search goes on while one swap in so many fails on the foreign side, and either so many times
+# as often as on the controls, or with at most this chance.
+_RAREST, _OFTENER, _UNLIKELY = 50, 3, 0.1
 
 
 class Search:
@@ -44,19 +46,16 @@ class Search:
 
     @property
     def is_suspicious(self) -> bool:
-        control, foreign = self._failures()
-        return foreign > _OFTENER * control and _RAREST * foreign >= len(self._scored())
+        return any(map(self._is_suspicious, _DEPTHS))
 
     @property
     def chance(self) -> float:
         """That so many of the failures would fall on the foreign side, if the sides were alike."""
-        control, foreign = self._failures()
-        total = control + foreign
-        return float(sum(math.comb(total, n) for n in range(control + 1)) / 2**total)
+        return len(_DEPTHS) * min(map(self._chance, _DEPTHS))
 
     def confirmation(self) -> SwapTest:
         """The failing foreign donors against as many of the worst controls, with other objects."""
-        failed = self._failed(1)
+        failed = self._failed(1, min(filter(self._is_suspicious, _DEPTHS), key=self._chance))
         by_control = sorted(self._scored(), key=lambda swap: self._kept(swap)[0])[: len(failed)]
         used = {swap.object for swap in (*failed, *by_control)}
         candidates = [each for each in self.test.candidates if each not in used]
@@ -82,12 +81,23 @@ class Search:
             score / self._swapper.originals[swap.object] for score in self._swapper.scores[swap]
         ]
 
-    def _failed(self, side: int) -> list[Swap]:
+    def _is_suspicious(self, depth: float) -> bool:
+        control, foreign = self._failures(depth)
+        is_lopsided = foreign > _OFTENER * control or self._chance(depth) <= _UNLIKELY
+        return is_lopsided and _RAREST * foreign >= len(self._scored())
+
+    def _chance(self, depth: float) -> float:
+        control, foreign = self._failures(depth)
+        total = control + foreign
+        return float(sum(math.comb(total, n) for n in range(control + 1)) / 2**total)
+
+    def _failed(self, side: int, depth: float) -> list[Swap]:
         """The swaps that fail on the control, which is side 0, or on the foreign image."""
         kept = ((swap, self._kept(swap)) for swap in self._scored())
-        return [s for s, k in kept if k[1 - side] > _KEPT and k[side] < _KEPT * k[1 - side]]
+        return [s for s, k in kept if k[1 - side] > _KEPT and k[side] < depth * k[1 - side]]
 
-    def _failures(self) -> tuple[int, int]:
+    def _failures(self, depth: float) -> tuple[int, int]:
         """How many scenes fail among the controls, and among the foreign images."""
-        controls = {self._scenes[swap.spec.control] for swap in self._failed(0)}
-        return len(controls), len({self._scenes[swap.spec.foreign] for swap in self._failed(1)})
+        controls = {self._scenes[swap.spec.control] for swap in self._failed(0, depth)}
+        foreigners = {self._scenes[swap.spec.foreign] for swap in self._failed(1, depth)}
+        return len(controls), len(foreigners)
