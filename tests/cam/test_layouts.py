@@ -46,3 +46,27 @@ def test_grad_cam_ignores_what_is_added_to_all_logits():
 def test_the_background_of_one_output_has_no_map():
     with pytest.raises(cw.SetupError, match="Pass label=1"):
         cw.cam.grad_cam(nn.Sequential(conv(3, 4), conv(4, 1)), torch.rand(1, 3, 8, 8), label=0)
+
+
+@pytest.mark.parametrize("method", ["eigen_cam", "score_cam"])
+@pytest.mark.parametrize("last", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)], ids=repr)
+def test_hooks_give_the_maps_of_a_record(method, last):
+    model = nn.Sequential(conv(3, 6), nn.ReLU(inplace=True), conv(6, 3), last)
+    images = torch.randn(5, 3, 16, 24)
+    # Grad-CAM needs a record, which the other method then shares.
+    recorded = cw.cam.compute(model, images, [method, "grad_cam"], "0")[method]
+    assert_near(cw.cam.compute(model, images, method, "0")[method], recorded, 1e-5)
+
+
+def test_a_convolutional_network_is_not_recorded_for_maps_without_a_backward_pass(monkeypatch):
+    monkeypatch.delattr("conceptwatch.relevance.recording.Recorder")
+    model = nn.Sequential(conv(3, 6), nn.ReLU(), conv(6, 3))
+    maps = cw.cam.score_cam(model, torch.randn(2, 3, 16, 24), "1", task=cw.Segmentation())
+    assert maps.amax((1, 2)).tolist() == [1, 1]
+
+
+def test_images_that_affect_each_other_are_mapped_alone():
+    model = Lambda(lambda x, a, b: b(a(x - x.mean(0).flip(-1))), conv(3, 6), conv(6, 3))
+    images = torch.randn(5, 3, 16, 24)
+    alone = [cw.cam.eigen_cam(model, image[None], "parts.0")[0] for image in images]
+    assert_near(cw.cam.eigen_cam(model, images, "parts.0"), torch.stack(alone), 1e-5)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -31,6 +31,9 @@ class Patcher:
 
     def __init__(self, swapper: Swapper, layers: Mapping[str, int]) -> None:
         self._swapper, self._model, self._layers = swapper, swapper.model, layers
+        # The same swaps are patched several times.
+        self._compose = cache(swapper.compose)
+        self._foreign_scores: dict[tuple[Swap, ...], Tensor] = {}
 
     def estimates(self, swaps: Sequence[Swap]) -> dict[str, Tensor]:
         """For each concept, about what it would restore: its difference times its mean gradient."""
@@ -59,7 +62,9 @@ class Patcher:
 
         def work(control: Batch, foreign: Batch, own: Sequence[Swap]) -> Tensor:
             score, kept = self._outputs(control, own, dict.fromkeys(name for name, _ in patches))
-            scores = [score, self._scores(foreign, own, {}, _as_it_is)]
+            if (key := tuple(own)) not in self._foreign_scores:
+                self._foreign_scores[key] = self._scores(foreign, own, {}, _as_it_is)
+            scores = [score, self._foreign_scores[key]]
             for name, channels in patches:
                 patch = partial(self._patched, iter(kept[name]), channels)
                 scores.append(self._scores(foreign, own, [name], patch))
@@ -72,7 +77,7 @@ class Patcher:
         self, work: Callable[[Batch, Batch, Sequence[Swap]], Tensor], swaps: Sequence[Swap]
     ) -> Tensor:
         def run(own: Sequence[Swap], part: slice) -> Tensor:
-            swapped = self._swapper.compose([swap.spec for swap in own[part]])
+            swapped = self._compose(tuple(swap.spec for swap in own[part]))
             return self._model.call(
                 partial(work, swapped.control, swapped.foreign, own[part]), tf32=True
             )

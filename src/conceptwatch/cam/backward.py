@@ -12,6 +12,7 @@ from ..relevance.graph import Graph
 from ..relevance.recipe import Recipe, Rule, RuleName
 from .activations import unit_range
 from .inputs import CamBatch
+from .levels import RecordedLevels
 
 #: The classes to map. None stands for all together.
 Labels = Sequence[int | None]
@@ -21,9 +22,10 @@ def grad_cams(batch: CamBatch, labels: Sequence[Labels]) -> list[list[Tensor]]:
     """Each level's maps weighted by their mean gradient, and the levels added."""
 
     def maps(graph: Graph, starts: dict[int, Tensor], total: Tensor) -> None:
-        for node, gradient in graph.backward(starts, batch.levels):
-            weights = batch.as_maps(node, gradient).mean((3, 4))
-            weighted = torch.einsum("rnc,nchw->rnhw", weights, batch.levels[node]).relu_()
+        levels = _record_of(batch)
+        for node, gradient in graph.backward(starts, levels.maps):
+            weights = levels.as_maps(node, gradient).mean((3, 4))
+            weighted = torch.einsum("rnc,nchw->rnhw", weights, levels.maps[node]).relu_()
             total += batch.frame.upsampled(weighted.flatten(0, 1)).view_as(total)
 
     return _propagated(batch, labels, "gradient", maps)
@@ -37,6 +39,11 @@ def lrp_heatmaps(batch: CamBatch, labels: Sequence[Labels]) -> list[list[Tensor]
             total += relevance.sum(2)
 
     return _propagated(batch, labels, "zplus", maps)
+
+
+def _record_of(batch: CamBatch) -> RecordedLevels:
+    assert isinstance(batch.levels, RecordedLevels), "the batch must be made with needs_record"
+    return batch.levels
 
 
 def _propagated(
@@ -67,6 +74,7 @@ def _propagated(
         return unit_range(total)
 
     with isolated(batch.model.device, exact=rule != "zplus"):
-        graph = Graph(batch.outputs, batch.image, Recipe(Rule(rule)))
+        record = _record_of(batch)
+        graph = Graph(record.outputs, record.image, Recipe(Rule(rule)))
         found = [row for part in graph.batch_size.map(run, max(map(len, labels))) for row in part]
     return [[row[image] for row in found[: len(own)]] for image, own in enumerate(labels)]

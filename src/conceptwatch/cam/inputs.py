@@ -1,4 +1,4 @@
-"""What the methods share: a recorded batch, and each image's activations and masked passes."""
+"""What the methods share: a batch's pass, and each image's activations and masked passes."""
 
 from __future__ import annotations
 
@@ -13,15 +13,12 @@ from ..batching import to_host
 from ..errors import SetupError, require_counts
 from ..isolation import isolated
 from ..model import FrozenModel
-from ..relevance.layers import Layer, parse_layers
-from ..relevance.outputs import gives_probabilities
-from ..relevance.positions import Grid, grid_of
-from ..relevance.recording import record
-from ..relevance.splitting import split_by_image
+from ..relevance.layers import parse_layers
 from ..tasks import Batch, Prediction
 from ..tasks.prediction import are_finite
 from .activations import Activations, Frame, unit_range
 from .crown import kl_divergences
+from .levels import HookedLevels, RecordedLevels
 
 
 @dataclass(frozen=True)
@@ -40,11 +37,10 @@ class CamSettings:
 
 
 class CamBatch:
-    """One record of images of one form. Make and use it inside ``FrozenModel.call``.
+    """One pass of images of one form. Make and use it inside ``FrozenModel.call``.
 
     Attributes:
-        outputs: each image's scores in the record.
-        levels: by their node, the layers' maps as images × channels × rows × columns.
+        levels: the layers' maps.
         is_finite: whether an image's scores and maps are.
     """
 
@@ -55,40 +51,24 @@ class CamBatch:
         layers: str | Sequence[str],
         frame: Frame,
         settings: CamSettings,
+        needs_record: bool = False,
     ) -> None:
         self.model, self.batch, self.layers = model, batch, layers
         self.frame, self.settings = frame, settings
-        requests = parse_layers(layers, model.modules)
+        given = model, batch, parse_layers(layers, model.modules)
         with isolated(model.device):
-            recording = record(model, batch, [name for each in requests for name in each.modules])
-            nodes = {
-                n.index: n for each in requests for n in each.outputs(recording.calls) if n.shape
-            }
-            found = {index: Layer.of(node) for index, node in nodes.items()}
-            self._layers = split_by_image(model, batch, recording, found, tf32=False)
-        self.predictions, self.image = recording.output, recording.recorder.image
-        self.outputs = [recording.recorder.node_of(each.scores) for each in self.predictions]
-        grids = {index: grid_of(node, self._layers[index]) for index, node in nodes.items()}
-        self._grids: dict[int, Grid] = {index: grid for index, grid in grids.items() if grid}
-        for request in requests:
-            if not any(node.index in self._grids for node in request.outputs(recording.calls)):
-                raise SetupError(
-                    f"The layer {request.text!r} gives no maps of the image. Name a convolution, a "
-                    "feature pyramid or a block of patch tokens in layers=."
-                )
-        self.levels = {n: self.as_maps(n, nodes[n].tensor[None])[0] for n in self._grids}
-        largest = torch.stack([level.abs().amax((1, 2, 3)) for level in self.levels.values()])
+            hooked = None if needs_record else HookedLevels(*given)
+            self.levels = hooked if hooked and hooked.maps else RecordedLevels(*given)
+        self.predictions = self.levels.predictions
+        largest = torch.stack([level.abs().amax((1, 2, 3)) for level in self.levels.maps.values()])
         finite = zip(are_finite(self.predictions), largest.isfinite().all(0).tolist(), strict=True)
         self.is_finite = list(map(all, finite))
 
-    def as_maps(self, node: int, values: Tensor) -> Tensor:
-        """(rows, *node's shape) → rows × images × channels × height × width."""
-        return self._grids[node].maps(self._layers[node].arranged(node, values))
-
     @cached_property
     def has_probabilities(self) -> bool:
-        output, task = self.outputs[self.is_finite.index(True)], self.model.task
-        return task.has_boxes or gives_probabilities(output, task.probabilities)
+        return self.model.task.has_boxes or self.levels.has_probabilities(
+            self.is_finite.index(True)
+        )
 
     @cached_property
     def blank_map(self) -> Tensor:
@@ -102,7 +82,7 @@ class CamInput:
         self.model, self.layers, self.settings = source.model, source.layers, source.settings
         self.one, self.prediction = source.batch[place], source.predictions[place]
         self.has_probabilities, self.blank_map = source.has_probabilities, source.blank_map
-        levels = [level[place] for level in source.levels.values()]
+        levels = [level[place] for level in source.levels.maps.values()]
         self.activations = Activations(levels, source.frame)
 
     def with_image(self, image: Tensor) -> CamInput:

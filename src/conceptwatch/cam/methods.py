@@ -40,7 +40,7 @@ def eigen_cams(batch: CamBatch, labels: Sequence[Labels]) -> list[list[Tensor]]:
     task, size = batch.model.task, batch.frame.size
     objects = task.foreground(batch.predictions, size, batch.has_probabilities).to(batch.blank_map)
     with isolated(objects.device):
-        maps = eigen_maps(list(batch.levels.values()), batch.frame, objects)
+        maps = eigen_maps(list(batch.levels.maps.values()), batch.frame, objects)
     return [[cam] * len(own) for cam, own in zip(maps, labels, strict=True)]
 
 
@@ -49,16 +49,17 @@ _MASKING: dict[str, type[MaskingMethod]] = {
     "score_cam": ScoreCAM,
     "augmented_score_cam": AugmentedScoreCAM,
 }
-_FROM_THE_RECORD: dict[str, Callable[[CamBatch, Sequence[Labels]], list[list[Tensor]]]] = {
+_FOR_A_BATCH: dict[str, Callable[[CamBatch, Sequence[Labels]], list[list[Tensor]]]] = {
     "eigen_cam": eigen_cams,
     "grad_cam": grad_cams,
     "lrp": lrp_heatmaps,
 }
+_BACKWARD = {"grad_cam", "lrp"}
 
 
 def read_methods(methods: str | Sequence[str]) -> list[str]:
     names = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
-    known = (*_MASKING, *_FROM_THE_RECORD)
+    known = (*_MASKING, *_FOR_A_BATCH)
     if not names or not set(names) <= set(known):
         raise SetupError(f"methods must be some of {known}, not {methods!r}.")
     return names
@@ -89,15 +90,14 @@ def compute_maps(
 
     def work(part: slice) -> list[ImageMaps | None]:
         own = batch[part]
-        recorded = CamBatch(model, own, layers, frame(own.annotations[0].size), settings)
-        _check_labels(labels[part], recorded.predictions[0].num_classes, model.task.has_boxes)
-        if not any(recorded.is_finite):
+        size, needs_record = own.annotations[0].size, not _BACKWARD.isdisjoint(methods)
+        passed = CamBatch(model, own, layers, frame(size), settings, needs_record)
+        _check_labels(labels[part], passed.predictions[0].num_classes, model.task.has_boxes)
+        if not any(passed.is_finite):
             return [None] * len(own)
-        cheap = {
-            k: _FROM_THE_RECORD[k](recorded, labels[part]) for k in methods if k not in _MASKING
-        }
-        images = [CamInput(recorded, n) if ok else None for n, ok in enumerate(recorded.is_finite)]
-        del recorded  # The masked images need its memory.
+        cheap = {k: _FOR_A_BATCH[k](passed, labels[part]) for k in methods if k not in _MASKING}
+        images = [CamInput(passed, n) if ok else None for n, ok in enumerate(passed.is_finite)]
+        del passed  # The masked images need its memory.
         return [
             _maps_of(image, wanted, methods, {k: v[place] for k, v in cheap.items()})
             if image

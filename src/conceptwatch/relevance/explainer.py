@@ -84,8 +84,9 @@ class Explainer:
     ) -> None:
         self.model, self.method, self.layers = model, method, layers
         self._after_norms, self._replays = after_norms, replays
-        # Flipping subtracts nearly equal logits.
-        self._tf32 = method.rule.non_negative and not replays
+        # Signed rules divide by sums of the record, and flipping subtracts nearly equal logits.
+        rules = filter(None, (method.rule, method.ranking))
+        self._tf32 = all(rule.non_negative for rule in rules) and not replays
         self._names: list[str] | None = None
         self._copy: nn.Module | None = None
         if method.composite is not None:

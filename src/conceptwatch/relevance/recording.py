@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -95,19 +95,20 @@ def records_probabilities(model: FrozenModel, one: Batch) -> bool:
 
 
 def layer_outputs(
-    model: FrozenModel, one: Batch, watched: Sequence[str], tf32: bool = False
-) -> tuple[Prediction, dict[str, list[dict[str, Tensor]]]]:
-    """A plain pass for one image. The outputs are arranged like a recording's ``calls``."""
+    model: FrozenModel, batch: Batch, watched: Sequence[str], tf32: bool = False
+) -> tuple[list[Prediction], dict[str, list[dict[str, Tensor]]]]:
+    """One plain pass. The outputs are arranged like a recording's ``calls``."""
     calls: dict[str, list[dict[str, Tensor]]] = {name: [] for name in watched}
 
     def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        calls[name].append({key: each.clone() for key, each in tensors_by_key(output).items()})
+        clone = cache(torch.clone)
+        calls[name].append({key: clone(each) for key, each in tensors_by_key(output).items()})
 
     with ExitStack() as hooks:
         hooks.enter_context(_unfused())
         for name in calls:
             hooks.enter_context(model.modules[name].register_forward_hook(partial(keep, name)))
-        return model.call(lambda: next(model.predict(one)), tf32=tf32), calls
+        return model.call(lambda: list(model.predict(batch)), tf32=tf32), calls
 
 
 def record_function(

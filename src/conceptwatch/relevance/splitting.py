@@ -78,7 +78,7 @@ def split_by_image(
     if len(batch) == 1:
         return layers
     last, wanted = len(batch) - 1, {node for layer in layers.values() for node in layer.axes}
-    prediction, alone = layer_outputs(model, batch[last], list(recording.calls), tf32)
+    [prediction], alone = layer_outputs(model, batch[last], list(recording.calls), tf32)
     if any(len(calls) != len(alone[module]) for module, calls in recording.calls.items()):
         raise Inseparable
     pairs = [
