@@ -8,6 +8,7 @@ trainer:
           init_args:
             sums: norm
         objects_per_class: 15
+        sensitivity: true
         swaps: false
         budget: null
     - class_path: conceptwatch.FaithfulnessMonitor

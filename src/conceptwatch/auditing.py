@@ -99,6 +99,7 @@ def audit(
     objects_per_class: int | None = None,
     top_concepts: int = 4,
     concepts: bool = True,
+    sensitivity: bool = False,
     threshold: float = 0.1,
     tolerance: float = 0.25,
     max_swaps: int | None = None,
@@ -133,7 +134,7 @@ def audit(
     check_groups(groups)
     settings = BiasSettings.of(
         *(rule, composite, estimator, objects_per_class, top_concepts, concepts, True),
-        *(threshold, tolerance, max_swaps, seed, backgrounds),
+        *(threshold, tolerance, max_swaps, seed, backgrounds, sensitivity),
     )
     assert settings.criteria is not None
     network = find_network(model, None)

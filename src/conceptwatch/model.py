@@ -22,7 +22,8 @@ from .module_state import evaluating
 from .tasks import Batch, Prediction, Task
 from .tasks.infer import check_task, infer_task
 from .tasks.logits import SeveralHeads
-from .tracing.recorder import FullPrecision, Recorder
+from .tracing.operations import FullPrecision
+from .tracing.recorder import Recorder
 
 Result = TypeVar("Result")
 #: Makes the context in which the user's own passes run, such as an autocast.

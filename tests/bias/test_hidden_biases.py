@@ -292,3 +292,15 @@ def test_the_release_check(tmp_path):
         verdicts(Segmenter(0.4), scenes(16), fail_on_alert=True)
     with pytest.raises(cw.BiasCheckError, match="Too few classes"):
         verdicts(Segmenter(0), scenes(12), fail_on_alert=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_common_cue_is_found_for_a_class_whose_scores_are_noisy(seed):
+    """A third of all backgrounds halve the boat's score. Those that lack water take all of it."""
+    pairs, chance = scenes(400), torch.Generator().manual_seed(seed)
+    for number, (image, mask) in enumerate(pairs):
+        lacks_water = number % 20 == 1
+        level = 0.55 if torch.rand((), generator=chance) < 1 / 3 else 1.0
+        image[WATER, mask == 0] = 0.0 if lacks_water else level
+    boat = verdicts(Segmenter(1.0), pairs, seed=seed)["boat"]
+    assert (boat.status, boat.test) == ("alert", "worst backgrounds") and boat.reliance > 0.9

@@ -163,3 +163,36 @@ def test_a_class_with_only_negative_weights_has_its_reason(capsys):
     printed = capsys.readouterr().out
     assert "absent for middle" in printed and "layers that no positive relevance" in printed
     assert [*scores("gradient")] == [f"context/{LAYER}/middle"]
+
+
+def test_sensitivity_is_that_of_perturb_backgrounds_and_is_logged_only_if_asked_for(monkeypatch):
+    # The same perturbations for both, whatever their seeds.
+    def faded(image, background, chance):
+        return (image.lerp(0 * image, background * n / 8) for n in range(1, 9))
+
+    monkeypatch.setattr("conceptwatch.bias.sensitivity.perturbations", faded)
+    module, monitor = Module(), cw.ContextBiasMonitor(NAMES, layers=LAYER, sensitivity=True)
+    plain, trainer = trainer_with(cw.ContextBiasMonitor(NAMES)), trainer_with(monitor)
+    plain.fit(module, loader(), loader())
+    trainer.validate(module, loader())
+    assert not logged(plain, "sensitivity/") and len(monitor.classes) >= 2
+    result = cw.perturb_backgrounds(module, *dataset().tensors, LAYER)
+    for found in monitor.classes:
+        own = [i for i, each in enumerate(result.objects) if each.label == found.label]
+        tables, top = (result.relevance[LAYER][own], result.perturbed[LAYER][own]), found.layers[0]
+        expected = float(cw.functional.background_sensitivity(*tables))
+        value = logged(trainer, "sensitivity/")[f"sensitivity/{LAYER}/{found.name}"]
+        assert 0 < expected == pytest.approx(value, abs=1e-4) == top.sensitivity
+        each = cw.functional.background_sensitivity(*tables, per_concept=True)
+        assert top.concepts[0].sensitivity == pytest.approx(each.tolist()[top.concepts[0].index], abs=1e-4)
+
+
+def test_sensitivity_does_not_depend_on_the_batches_and_needs_concepts():
+    module = Module()
+    first, second = (
+        cw.audit(module, loader(**how), layers=LAYER, sensitivity=True).classes[0].layers[0]
+        for how in ({}, {"batch_size": 3, "shuffle": True})
+    )
+    assert 0 < first.sensitivity == pytest.approx(second.sensitivity, abs=1e-5)
+    with pytest.raises(cw.SetupError, match="needs concepts=True"):
+        cw.ContextBiasMonitor(sensitivity=True, concepts=False)

@@ -32,6 +32,7 @@ from .evidence import Evidence, Response, describe_cause, examples, largest_loss
 from .patching import Patcher
 from .report import SwapRow
 from .rounds import BiasTest
+from .sensitivity import class_sensitivities
 from .swap_test import SwapTest
 from .swapper import Swapper
 from .verdict import Verdict
@@ -49,6 +50,7 @@ class BiasSettings:
     top_concepts: int
     seed: int
     backgrounds: Backgrounds | None
+    sensitivity: bool
 
     @classmethod
     def of(
@@ -65,11 +67,17 @@ class BiasSettings:
         max_swaps: int | None,
         seed: int,
         backgrounds: Source | None,
+        sensitivity: bool,
     ) -> BiasSettings:
         """From the monitor's arguments with these names."""
         require_counts(top_concepts=top_concepts, objects_per_class=objects_per_class)
         if not (swaps or concepts):
             raise SetupError("swaps=False turns the alerts off, so it needs concepts=True.")
+        if sensitivity and (not concepts or composite is not None):
+            raise SetupError(
+                "sensitivity=True compares the concepts' relevance under rule=, so it needs "
+                "concepts=True and no composite."
+            )
         method = Method.of(rule, composite, estimator, max(10, 2 * top_concepts))
         if rule is None and composite is None:
             method = replace(method, ranking=Rule(RANKING_RULE))
@@ -81,6 +89,7 @@ class BiasSettings:
             top_concepts,
             seed,
             None if backgrounds is None else Backgrounds(backgrounds),
+            sensitivity,
         )
 
     @property
@@ -199,6 +208,8 @@ class BiasMeasurement:
         assert self.explainer is not None
         per_class = self.settings.objects_per_class
         self.explained, not_finite = explain_classes(self.explainer, self.sample, per_class)
+        if self.settings.sensitivity:
+            self._add_sensitivities(self.explainer)
         if not self.sample.objects:
             self.notes.append("no context scores: the validation images have no labelled objects")
         if not_finite:
@@ -217,6 +228,14 @@ class BiasMeasurement:
                 f"context scores are absent for {unreached} where no pixel is background, and in "
                 "layers that no positive relevance reaches" + self._advice_on_rule()
             )
+
+    def _add_sensitivities(self, explainer: Explainer) -> None:
+        method = replace(explainer.method, ranking=None)
+        replaying = Explainer(explainer.model, explainer.layers, method, replays=True)
+        objects = [each for found in self.explained.values() for each in found.objects]
+        measured = class_sensitivities(replaying, self.sample, objects, self.settings.seed)
+        for label, layers in measured.items():
+            self.explained[label].sensitivities = layers
 
     def _advice_on_rule(self) -> str:
         method = self.settings.method

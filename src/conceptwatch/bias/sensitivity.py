@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batching import BatchSize, joined
+from ..batching import BatchSize, joined, values_on_host
+from ..concepts.objects import Matches, map_objects
+from ..concepts.summary import Sensitivity
+from ..metrics import BackgroundSensitivity
 from ..model import read_inputs
 from ..relevance.explainer import Explainer, Method, map_finite
 from ..relevance.explanation import Object
@@ -18,7 +21,9 @@ from ..relevance.recipe import Rule, RuleName
 from ..relevance.replay import Replay
 from ..relevance.rows import Rows
 from ..relevance.trace import Trace
-from ..tasks import Task
+from ..sampling import ObjectId, Sample
+from ..sampling.sample import group_by
+from ..tasks import Match, Task
 from .pixels import as_floats
 
 _OPACITIES = (1.0, 0.5)
@@ -49,6 +54,59 @@ def perturbations(image: Tensor, background: Tensor, chance: torch.Generator) ->
             )
 
 
+def _perturbed_relevance(
+    explainer: Explainer, trace: Trace, matches: Sequence[Match], seeds: Sequence[int]
+) -> dict[str, Tensor]:
+    """objects × 9 × channels for each layer: on the image, and then on its perturbations."""
+    if not matches:
+        empty = trace.relevance([]).items()
+        return {k: v[:, None].expand(0, 1 + _PERTURBATIONS, -1) for k, v in empty}
+    model, replay = explainer.model, Replay(trace.outputs)
+    images = as_floats(torch.stack(list(trace.images)))
+
+    def perturbed(row: Rows, places: list[int]) -> dict[str, Tensor]:
+        variants = images.repeat(_PERTURBATIONS, 1, 1, 1, 1)
+        for match, place in zip(row.matches, places, strict=True):
+            chance = torch.Generator().manual_seed(seeds[place])
+            own = perturbations(images[match.image], Object.of(trace, match).background, chance)
+            variants[:, match.image] = torch.stack([*own])
+        found = [trace.relevance(row.matches)]
+        for pixels in variants:
+            outputs, start_at = model.call(partial(replay.on, pixels)), model.task.start_at
+            moved = [replace(m, start=start_at(outputs[m.image].tensor, m)) for m in row.matches]
+            found.append(explainer.along(trace, outputs).relevance(moved))
+        return {name: torch.stack([each[name] for each in found], 1) for name in found[0]}
+
+    return Rows(matches).map(perturbed, BatchSize(1))
+
+
+def class_sensitivities(
+    explainer: Explainer, sample: Sample, objects: Sequence[ObjectId], seed: int
+) -> dict[int, dict[str, Sensitivity]]:
+    """By label and layer, over these objects. ``explainer`` must keep its records for replays."""
+
+    def work(trace: Trace, matches: Matches) -> dict[ObjectId, dict[str, Tensor]]:
+        seeds = [(int.from_bytes(o.image[:6], "big") + o.slot + seed) % 2**63 for o in matches]
+        tables = values_on_host(_perturbed_relevance(explainer, trace, [*matches.values()], seeds))
+        rows = ({k: v[n, None].clone() for k, v in tables.items()} for n in range(len(matches)))
+        return dict(zip(matches, rows, strict=True))
+
+    def sensitivity(table: Tensor) -> Sensitivity:
+        table = table[table.isfinite().flatten(1).all(1)]
+        # Every rank has all objects, so there is nothing to synchronise.
+        metrics = [BackgroundSensitivity(n, sync_on_compute=False) for n in (None, table.shape[2])]
+        for metric in metrics:
+            metric.update(table[:, 0], table[:, 1:])
+        return Sensitivity(float(metrics[0].compute()), metrics[1].compute().view(-1).tolist())
+
+    results = map_objects(explainer, sample, objects, work, "Perturbing backgrounds")
+    found = {each: tables for own in results for each, tables in own.items()}
+    return {
+        label: {k: sensitivity(v) for k, v in joined([found[each] for each in own]).items()}
+        for label, own in group_by(sorted(found), lambda each: each.label).items()
+    }
+
+
 def perturb_backgrounds(
     model: nn.Module,
     images: Any,
@@ -75,29 +133,9 @@ def perturb_backgrounds(
     explainer = Explainer(frozen, layers, Method.of(rule), replays=True)
 
     def work(trace: Trace) -> tuple[list[Object], dict[str, Tensor]]:
-        replay, images = Replay(trace.outputs), as_floats(batch.take(trace.places).stacked())
         objects = [Object.of(trace, match) for match in trace.matches]
-
-        def perturbed(row: Rows, places: list[int]) -> dict[str, Tensor]:
-            variants = images.repeat(_PERTURBATIONS, 1, 1, 1, 1)
-            for match, place in zip(row.matches, places, strict=True):
-                chance = torch.Generator().manual_seed(trace.seed_for(match, seed))
-                own = perturbations(images[match.image], objects[place].background, chance)
-                variants[:, match.image] = torch.stack([*own])
-            found = [trace.relevance(row.matches)]
-            for pixels in variants:
-                outputs = frozen.call(partial(replay.on, pixels))
-                start_at = frozen.task.start_at
-                moved = [
-                    replace(m, start=start_at(outputs[m.image].tensor, m)) for m in row.matches
-                ]
-                found.append(explainer.along(trace, outputs).relevance(moved))
-            return {name: torch.stack([each[name] for each in found], 1) for name in found[0]}
-
-        if not objects:
-            empty = trace.relevance([]).items()
-            return [], {k: v[:, None].expand(0, 1 + _PERTURBATIONS, -1) for k, v in empty}
-        return objects, Rows(trace.matches).map(perturbed, BatchSize(1))
+        seeds = [trace.seed_for(match, seed) for match in trace.matches]
+        return objects, _perturbed_relevance(explainer, trace, trace.matches, seeds)
 
     objects, tables = zip(*map_finite(explainer, work, batch), strict=True)
     stacked = joined(tables)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
 from typing import Any
 
 from PIL import Image
 
 from ..concepts.atlas import Atlas, Reference
-from ..concepts.summary import ClassConcepts
+from ..concepts.summary import ClassConcepts, Concept
 from .summaries import Summaries
 from .tables import concept_rows, overview_rows
 from .text import markdown, markdown_table, score, tag
@@ -33,8 +32,14 @@ def add_concepts(
         for layer in found.layers:
             if not math.isnan(layer.context):
                 summaries.scalars[tag("context", layer.name, found.name)] = layer.context
+            if layer.sensitivity is not None and not math.isnan(layer.sensitivity):
+                summaries.scalars[tag("sensitivity", layer.name, found.name)] = layer.sensitivity
         layers = [
-            {"name": each.name, "context": each.context, "concepts": [*map(astuple, each.concepts)]}
+            {
+                "name": each.name,
+                "context": each.context,
+                "concepts": [[*_stored(c).values()] for c in each.concepts],
+            }
             for each in found.layers
         ]
         summaries.parts[f"concepts/{found.label}"] = {"objects": found.objects, "layers": layers}
@@ -46,7 +51,7 @@ def add_atlas(summaries: Summaries, found: ClassConcepts, atlas: Atlas) -> None:
     summaries.texts[name] = f"{heading}\n\n{markdown_table(concept_rows(found))}"
     scene = Scene(atlas.photo, atlas.region)
     entries: dict[Any, dict[str, Any]] = {
-        key: {"layer": key[0], **vars(concept)}
+        key: {"layer": key[0], **_stored(concept)}
         | {"heatmap": scene.heatmap(atlas.heatmaps[key]), **crops_of(atlas.references[key])}
         | {"alike": [other for other, first in atlas.alike.items() if first == key]}
         for key, concept in atlas.concepts.items()
@@ -67,6 +72,10 @@ def add_atlas(summaries: Summaries, found: ClassConcepts, atlas: Atlas) -> None:
         summary = f"context {score(layer.context)}" if layer.concepts else "no relevance reaches it"
         rows.append(Row(f"{layer.name}: {summary}", tiles))
     summaries.pictures[name] = sheet(rows)
+
+
+def _stored(concept: Concept) -> dict[str, float]:
+    return {"index": concept.index, "relevance": concept.relevance, "context": concept.context}
 
 
 def crops_of(references: Sequence[Reference]) -> dict[str, list[Any]]:

@@ -21,6 +21,7 @@ _CHARTS = {
         "phantoms by class": "bias/phantom/.*",
         "classes by verdict": "bias/(alerts|clean|undecided|not_testable)",
         "context scores": "context/.*",
+        "background sensitivity": "sensitivity/.*",
     },
     "Explanations": {
         "margin over random": "faithfulness/.*/flipping/margin$",

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ..bias.verdict import Verdict
-from ..concepts.summary import ClassConcepts
+from ..concepts.summary import ClassConcepts, Concept, LayerConcepts
 from .text import score
 
 _AGAINST = {
@@ -19,13 +19,20 @@ _AGAINST = {
 
 
 def concept_rows(found: ClassConcepts) -> list[list[str]]:
+    is_perturbed = any(layer.sensitivity is not None for layer in found.layers)
+
+    def scores(each: Concept | LayerConcepts) -> list[str]:
+        return [score(value) for value in (each.context, each.sensitivity) if value is not None]
+
     rows = [["layer", "concept", "share of relevance", "context score"]]
+    if is_perturbed:
+        rows[0].append("background sensitivity")
     for layer in found.layers:
         if not layer.concepts:
-            rows.append([layer.name, "no relevance reaches it", "", ""])
+            rows.append([layer.name, "no relevance reaches it", *[""] * (len(rows[0]) - 2)])
             continue
-        rows.append([layer.name, "all", "", score(layer.context)])
-        rows += [["", str(c.index), f"{c.relevance:.1%}", score(c.context)] for c in layer.concepts]
+        rows.append([layer.name, "all", "", *scores(layer)])
+        rows += [["", str(c.index), f"{c.relevance:.1%}", *scores(c)] for c in layer.concepts]
     return rows
 
 

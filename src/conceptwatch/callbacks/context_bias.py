@@ -63,6 +63,8 @@ class ContextBiasMonitor(Monitor):
             ``fit``. By default 4, and others each time. The last epoch, ``validate`` and ``test``
             draw up to 100.
         concepts: False leaves out the concepts, and with them all relevance propagation.
+        sensitivity: also log the concepts' ``BackgroundSensitivity``. Each object is then explained
+            on eight perturbed backgrounds too.
         swaps: False leaves out the background swaps, and with them the alerts.
         threshold: a class has an alert once the lower bound of its reliance passes this.
         tolerance: a class is clean once the upper bound is under this.
@@ -96,7 +98,7 @@ class ContextBiasMonitor(Monitor):
     """
 
     key = "context_bias"
-    prefixes = ("bias/", "context/")
+    prefixes = ("bias/", "context/", "sensitivity/")
 
     def __init__(
         self,
@@ -112,6 +114,7 @@ class ContextBiasMonitor(Monitor):
         top_concepts: int = 4,
         pictured_classes: int | None = None,
         concepts: bool = True,
+        sensitivity: bool = False,
         swaps: bool = True,
         threshold: float = 0.1,
         tolerance: float = 0.25,
@@ -138,7 +141,7 @@ class ContextBiasMonitor(Monitor):
             raise SetupError(f"on_alert must be a function, not {on_alert!r}.")
         self._settings = BiasSettings.of(
             *(rule, composite, estimator, objects_per_class, top_concepts, concepts, swaps),
-            *(threshold, tolerance, max_swaps, seed, backgrounds),
+            *(threshold, tolerance, max_swaps, seed, backgrounds, sensitivity),
         )
         self.memory_gb, self._pictured = memory_gb, pictured_classes or _PICTURED_IN_FIT
         self.groups, self._on_alert, self._fail_on_alert = groups, on_alert, fail_on_alert

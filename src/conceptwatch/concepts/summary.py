@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -23,23 +24,29 @@ _Scores = tuple[Explanation, dict[str, Tensor]]
 
 @dataclass(frozen=True)
 class Concept:
-    """A channel, its mean share of the layer's relevance, and its context score (equation 8)."""
+    """A channel, its mean share of the layer's relevance, and its context score (equation 8).
+
+    ``sensitivity`` (equation 9) is None unless the monitor has ``sensitivity=True``.
+    """
 
     index: int
     relevance: float
     context: float
+    sensitivity: float | None = None
 
 
 @dataclass(frozen=True)
 class LayerConcepts:
     """``context`` is the layer's ``ContextScore``.
 
-    It is NaN, and ``concepts`` is empty, if no relevance reached the layer.
+    It is NaN, and ``concepts`` is empty, if no relevance reached the layer. ``sensitivity`` is the
+    layer's ``BackgroundSensitivity``, if that was asked for.
     """
 
     name: str
     context: float
     concepts: tuple[Concept, ...]
+    sensitivity: float | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,13 @@ class ClassConcepts:
     layers: tuple[LayerConcepts, ...]
 
 
+class Sensitivity(NamedTuple):
+    """The ``BackgroundSensitivity`` of one class in a layer, and in each of its concepts."""
+
+    layer: float
+    concepts: Sequence[float]
+
+
 class ExplainedClass:
     """The sampled objects of one class that the model found, and their scores."""
 
@@ -59,6 +73,7 @@ class ExplainedClass:
         self, objects: Sequence[ObjectId], explanation: Explanation, ranking: Mapping[str, Tensor]
     ) -> None:
         self.objects = objects
+        self.sensitivities: Mapping[str, Sensitivity] = {}
         # Shares, so that a large object counts no more than a small one.
         self._shares = {k: relevance_share(rows) for k, rows in ranking.items()}
         self._mean_shares = {layer: rows.nanmean(0) for layer, rows in self._shares.items()}
@@ -67,7 +82,10 @@ class ExplainedClass:
 
     def concept(self, layer: str, index: int) -> Concept:
         share, context = self._mean_shares[layer][index], self._context[layer][index]
-        return Concept(index, float(share), float(context))
+        measured = self.sensitivities.get(layer)
+        return Concept(
+            index, float(share), float(context), measured.concepts[index] if measured else None
+        )
 
     def summary(self, name: str, top: int) -> ClassConcepts:
         """With the ``top`` most relevant concepts of each layer."""
@@ -75,7 +93,10 @@ class ExplainedClass:
         for layer, shares in self._mean_shares.items():
             ranked = shares.argsort(descending=True, stable=True)[:top].tolist()
             concepts = tuple(self.concept(layer, index) for index in ranked if shares[index] > 0)
-            layers.append(LayerConcepts(layer, float(self._layer_context[layer]), concepts))
+            context, measured = float(self._layer_context[layer]), self.sensitivities.get(layer)
+            layers.append(
+                LayerConcepts(layer, context, concepts, measured.layer if measured else None)
+            )
         return ClassConcepts(self.objects[0].label, name, len(self.objects), tuple(layers))
 
     def most_relevant(

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from ..isolation import HALF_PRECISION
+from .operations import Schema, schema_of, without_halving
 from .signs import is_non_negative
 from .tape import (
     CONSTANT,
@@ -37,16 +36,7 @@ from .tape import (
 from .thrift import Thrift
 from .windows import Window
 
-# These read only the size and type of their argument.
-_SHAPE_ONLY = frozenset(
-    {
-        *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
-        *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
-    }
-)
-
 # The positions that these return are the model's choices, which a replay holds fixed.
-_POSITIONS_ONLY = frozenset({"nonzero", "torchvision::nms"})
 _CHOICES = frozenset(
     {
         *("topk", "sort", "masked_select"),
@@ -55,7 +45,6 @@ _CHOICES = frozenset(
 )
 
 
-_ALSO_POSTPONED = frozenset({"index", "stack", "cat", "max", "_to_copy"})
 # An operation's node can wait if its tensors are so small that keeping them costs nothing.
 _SMALL = 2**14
 # These replace all values of the tensor that they write to.
@@ -76,20 +65,10 @@ class _Memory:
     readers: list[Node] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Schema:
-    name: str
-    arguments: tuple[str, ...]
-    written: tuple[str, ...]
-    is_recorded: bool
-    is_composite: bool
-    can_wait: bool
-
-
 @dataclass(slots=True)
 class _Call:
     function: Any
-    schema: _Schema
+    schema: Schema
     args: Any
     kwargs: dict[str, Any]
     tensors: list[Tensor]
@@ -99,43 +78,6 @@ class _Call:
     @property
     def given(self) -> dict[str, Any]:
         return dict(zip(self.schema.arguments, self.args, strict=False), **self.kwargs)
-
-
-def operation_name(qualified: str) -> str:
-    """``aten::relu_`` → ``relu``; operations of other libraries keep their namespace."""
-    name = qualified.removeprefix("aten::")
-    return name if name.endswith("__") else name.removesuffix("_")
-
-
-@cache
-def _schema_of(function: Any) -> _Schema:
-    arguments, name = function._schema.arguments, operation_name(function._schema.name)
-    keeps_values = function.is_view or torch.Tag.inplace_view in function.tags
-    return _Schema(
-        name=name,
-        arguments=tuple(argument.name for argument in arguments),
-        written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
-        is_recorded=not keeps_values and name not in _SHAPE_ONLY | _POSITIONS_ONLY,
-        is_composite=function._can_decompose(),
-        can_wait=(torch.Tag.pointwise in function.tags or name in _ALSO_POSTPONED)
-        and not function._schema.is_mutable
-        and len(function._schema.returns) == 1,
-    )
-
-
-def _without_halving(kwargs: Any) -> dict[str, Any]:
-    if kwargs and kwargs.get("dtype") in HALF_PRECISION:
-        return {**kwargs, "dtype": torch.float32}
-    return kwargs or {}
-
-
-class FullPrecision(TorchDispatchMode):
-    """While active, a model's own casts to half precision give float32."""
-
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return function(*args, **_without_halving(kwargs))
 
 
 class Recorder(TorchDispatchMode):
@@ -202,7 +144,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        schema, kwargs = _schema_of(function), _without_halving(kwargs)
+        schema, kwargs = schema_of(function), without_halving(kwargs)
         if schema.written and self._postponed:
             self._before_write(schema, args, kwargs)
         if torch.is_inference_mode_enabled():
@@ -217,15 +159,15 @@ class Recorder(TorchDispatchMode):
             return function(*args, **kwargs)
         return self._run(function, schema, args, kwargs)
 
-    def _run(self, function: Any, schema: _Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, function: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         if schema.name == "index":
             args = args[0], _as_positions(args[1])
-        tensors = list(find_nested((*args, *kwargs.values()), Tensor))
+        tensors = list(find_nested((*args, *kwargs.values()) if kwargs else args, Tensor))
         is_followed = not self._paused and any(map(self._follows, tensors))
         if not (is_followed or schema.written):
             return function(*args, **kwargs)
         call = _Call(function, schema, args, kwargs, tensors, self.modules[-1])
-        if schema.can_wait and all(tensor.numel() <= _SMALL for tensor in tensors):
+        if schema.can_wait and max(map(Tensor.numel, tensors)) <= _SMALL:
             return self._postpone(call)
         overwritten = list(find_nested(map(call.given.get, schema.written), Tensor))
         arguments = self._arguments(call) if is_followed else {}
@@ -257,7 +199,7 @@ class Recorder(TorchDispatchMode):
             self._memory_of(call.result).postponed = None
             self._record(call, self._arguments(call), waiting.pop().result, [])
 
-    def _before_write(self, schema: _Schema, args: Any, kwargs: dict[str, Any]) -> None:
+    def _before_write(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> None:
         """Postponed operations must see their tensors as they were."""
         given = dict(zip(schema.arguments, args, strict=False), **kwargs)
         written = find_nested(map(given.get, schema.written), Tensor)

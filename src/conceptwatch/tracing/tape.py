@@ -143,10 +143,14 @@ def value_of(argument: Any) -> Any:
     return argument.tensor if isinstance(argument, Node) else argument
 
 
+# A union would be built anew for each of a record's many thousand checks.
+_SEQUENCES = (list, tuple)
+
+
 def map_nested(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return function(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [map_nested(item, kind, function) for item in value]
     return value
 
@@ -155,7 +159,7 @@ def find_nested(values: Iterable[Any], kind: type) -> Iterator[Any]:
     for value in values:
         if isinstance(value, kind):
             yield value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             yield from find_nested(value, kind)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import nn
 
 from ...errors import SetupError
-from ...tracing.recorder import operation_name
+from ...tracing.operations import operation_name
 from ...tracing.tape import Node
 from ..recipe import Recipe
 from .elementwise import pass_through, stop
