@@ -1,11 +1,10 @@
 """Score-CAM against pytorch-grad-cam's, and what Crown-CAM costs beside the detector itself.
 
-python -m benchmarks.cam_speed
+python -m benchmarks.cam_speed --data path/to/neon
 """
 
 import argparse
 import resource
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -17,13 +16,11 @@ from pytorch_grad_cam.utils.model_targets import FasterRCNNBoxScoreTarget
 
 import conceptwatch as cw
 from examples.crown_detectors import build
-from examples.tree_crowns import cut_samples
 
-from .crown_table import held_out, trained
+from .crown_models import SIDE, tiles, trained
 from .timing import machine
 
 BATCH_SIZE, LEVEL = 4, "backbone.fpn.layer_blocks.0"
-UNPADDED = 384
 
 
 def plain(detector, image):
@@ -32,13 +29,6 @@ def plain(detector, image):
 
 def ours(detector, image):
     return cw.cam.score_cam(detector, image, LEVEL)
-
-
-def unpadded(detector, image):
-    """Both maps for a crop that the detector does not pad."""
-    detector.transform.min_size, detector.transform.max_size = (UNPADDED,), UNPADDED
-    crop = image[..., :UNPADDED, :UNPADDED].contiguous()
-    return ours(detector, crop), theirs(detector, crop)
 
 
 def correlation(*maps):
@@ -70,7 +60,7 @@ def wide_crown(detector, image):
 def measured(function, weights, image):
     """The result, the seconds and the process's peak memory in MB."""
     torch.manual_seed(0)
-    detector = build("RetinaNet", 256 if weights is None else 64).eval()
+    detector = build("RetinaNet", 256 if weights is None else 64, SIDE).eval()
     if weights is None:
         torch.nn.init.constant_(detector.head.classification_head.cls_logits.bias, -2)
     else:
@@ -83,10 +73,10 @@ def measured(function, weights, image):
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        module, _ = trained("RetinaNet", cut_samples(Path(scratch)), 64)
-        weights, image = module.model.cpu().state_dict(), held_out(module, 1)[0]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, required=True)
+    data = parser.parse_args().data
+    weights, image = trained("RetinaNet", data).state_dict(), tiles(data, "report")[0][-1:]
 
     def alone(function, weights):
         # A fresh process for each. One forked from this one would inherit its peak.
@@ -98,8 +88,7 @@ def main() -> None:
     print("Score-CAM, 64 maps: ours {:.1f} s and {:.0f} MB,".format(*our_cost), end=" ")
     print("pytorch-grad-cam's {:.1f} s and {:.0f} MB".format(*their_cost))
     print(f"  {their_cost[0] / our_cost[0]:.2f}× as fast")
-    padded, whole = correlation(our_map, their_map), correlation(*alone(unpadded, weights)[0])
-    print(f"  correlation of the maps: {padded:.2f}, and {whole:.2f} where nothing is padded")
+    print(f"  correlation of the maps: {correlation(our_map, their_map):.2f}")
     inside, seconds, _ = alone(crown, weights)
     print(
         f"Crown-CAM, 160 of 320 maps: {seconds:.1f} s, {inside / seconds:.0%} inside the detector"

@@ -1,21 +1,20 @@
 """Table 2 of the L-CRP paper: do context scores follow the measured background sensitivity?
 
-python -m benchmarks.context_estimators --data path/to/data
+python -m benchmarks.context_estimators --data path/to/vhr10
 """
 
 import argparse
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import conceptwatch as cw
 from conceptwatch.functional import background_sensitivity, relevance_share
 
 from .timing import machine
-from .trained_cases import cases
+from .trained_cases import LAYERS, crops, network, task_for
 
-CONCEPTS, SIGNED_CONCEPTS, FEWEST_OBJECTS = 50, 6, 4
+CONCEPTS, FEWEST_OBJECTS = 50, 5
 ESTIMATORS = {
     "heatmap": "L-CRP",
     "relevance": "latent relevance",
@@ -23,74 +22,58 @@ ESTIMATORS = {
 }
 
 
-def pairs(
-    case, rule, estimators, objects_an_image: int, only_top: int | None = None
-) -> dict[str, np.ndarray]:
-    """For each estimator, 2 × points: context and sensitivity of each class's top concepts."""
-    labels, rows = (
-        [],
-        {key: {n: [] for n in case.layers} for key in ("R", "perturbed", *estimators)},
-    )
-    for images, targets in case.batches:
-        if isinstance(targets, torch.Tensor):
-            # The rarest classes so far. The region of interest leaves out the others.
-            present = sorted(targets.unique().tolist(), key=labels.count)
-            with torch.no_grad():
-                predicted = case.model(images).argmax(1)
-            wanted = [k for k in present if (predicted == k).any()][:objects_an_image]
-            task = cw.Segmentation(roi=torch.isin(predicted, torch.tensor(wanted)))
-        else:
-            task = cw.Detection(min_score=0.25)
-        inputs = (case.model, images, targets, case.layers, rule)
-        moved = cw.perturb_backgrounds(*inputs, task=task, seed=len(labels))
-        labels += [found.label for found in moved.objects]
-        found = {"R": moved.relevance, "perturbed": moved.perturbed} | {
-            name: cw.explain(*inputs, task=task, estimator=name, signed_concepts=only_top).context
-            for name in estimators
-        }
-        for layer, relevance in moved.relevance.items() if only_top else ():
-            places = relevance.argsort(dim=1, descending=True, stable=True)[:, only_top:]
-            found["heatmap"][layer].scatter_(1, places, torch.nan)
-        for key, by_layer in found.items():
-            for layer, values in by_layer.items():
-                rows[key][layer].append(values)
-    points = {name: [] for name in estimators}
-    for layer in case.layers:
-        for label in {k for k in labels if labels.count(k) >= FEWEST_OBJECTS}:
-            own = {
-                key: torch.cat(v[layer])[torch.tensor(labels) == label] for key, v in rows.items()
-            }
-            top = relevance_share(own["R"]).nanmean(0).argsort(descending=True)[:CONCEPTS]
-            sensitivity = background_sensitivity(own["R"], own["perturbed"], per_concept=True)
-            for name in estimators:
-                points[name].append(torch.stack([own[name].nanmean(0), sensitivity])[:, top])
-    return {name: torch.cat(parts, 1).numpy() for name, parts in points.items()}
+def measure(net, chosen, layers) -> tuple[torch.Tensor, dict]:
+    """The found objects' labels, and by layer their relevance, perturbed relevance and scores."""
+    labels, rows = [], []
+    for seed, crop in enumerate(chosen):
+        inputs, task = (net, crop.images, crop.targets, layers), task_for(net, crop)
+        moved = cw.perturb_backgrounds(*inputs, task=task, seed=seed)
+        if [each.label for each in moved.objects] == [crop.label]:
+            labels.append(crop.label)
+            scores = {k: cw.explain(*inputs, task=task, estimator=k).context for k in ESTIMATORS}
+            rows.append({"R": moved.relevance, "perturbed": moved.perturbed} | scores)
+    tables = {n: {key: torch.cat([row[key][n] for row in rows]) for key in rows[0]} for n in layers}
+    return torch.tensor(labels), tables
 
 
-def cells(points: np.ndarray) -> str:
-    context, sensitivity = points[:, np.isfinite(points).all(0)]
-    distance = np.sqrt(np.mean((context - sensitivity) ** 2))
-    return f"{np.corrcoef(context, sensitivity)[0, 1]:.2f} | {distance:.2f} | {len(context)}"
+def points(labels, table, estimator: str) -> torch.Tensor:
+    """2 × points: the context and the sensitivity of each class's top concepts in one layer."""
+    parts = []
+    for label in (labels.bincount() >= FEWEST_OBJECTS).nonzero()[:, 0]:
+        own = {key: values[labels == label] for key, values in table.items()}
+        top = relevance_share(own["R"]).nanmean(0).argsort(descending=True)[:CONCEPTS]
+        sensitivity = background_sensitivity(own["R"], own["perturbed"], per_concept=True)
+        parts.append(torch.stack([own[estimator].nanmean(0), sensitivity])[:, top])
+    joined = torch.cat(parts, 1)
+    return joined[:, joined.isfinite().all(0)]
+
+
+def figures(pairs: torch.Tensor) -> torch.Tensor:
+    """Correlation, RMSD, and the mean context and sensitivity."""
+    distance = (pairs[0] - pairs[1]).square().mean().sqrt()
+    return torch.stack([pairs.corrcoef()[0, 1], distance, *pairs.mean(1)])
+
+
+def row(title: str, values: torch.Tensor) -> str:
+    return f"| {title} | {' | '.join(f'{value:.2f}' for value in values)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, required=True, help="holds camvid/ and coco/")
-    parser.add_argument("--frames", type=int, default=30, help="CamVid images, two objects each")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--models", nargs="+", choices=LAYERS, default=list(LAYERS))
+    parser.add_argument("--objects", type=int, default=10, help="of each class")
     options = parser.parse_args()
-    print(f"{machine()}\n\n| model | estimator | correlation | RMSD | concepts |\n|{' --- |' * 5}")
-    for model, case in cases(options.data, options.frames, scenes=90):
-        if model == "DeepLabV3+":
-            continue
-        default = pairs(case, "zplus", ESTIMATORS, 2)
-        for name, points in default.items():
-            print(f"| {model} | {ESTIMATORS[name]} | {cells(points)} |", flush=True)
-        if model == "UNet":
-            # The Norm rule costs a pass a concept, so both rules are held to each object's top few.
-            for sums, name in (("same", "z⁺"), ("norm", "Norm rule")):
-                [points] = pairs(case, cw.Rule(sums=sums), ["heatmap"], 2, SIGNED_CONCEPTS).values()
-                row = f"L-CRP, {name} on sums, top {SIGNED_CONCEPTS}"
-                print(f"| {model} | {row} | {cells(points)} |", flush=True)
+    print(machine())
+    for name in options.models:
+        chosen = crops(options.data, name, options.objects)
+        labels, tables = measure(network(options.data, name), chosen, LAYERS[name])
+        print(f"\n| {name}, {len(labels)} objects | correlation | RMSD | context | sensitivity |")
+        print(f"|{' --- |' * 5}")
+        for estimator, title in ESTIMATORS.items():
+            found = {k: figures(points(labels, table, estimator)) for k, table in tables.items()}
+            print(row(f"**{title}**, the layers' mean", torch.stack([*found.values()]).mean(0)))
+            print("\n".join(row(layer, values) for layer, values in found.items()), flush=True)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ from examples.crown_detectors import build
 
 from .camvid_models import WEIGHTS
 
-# Of every eight tiles in the order of their names, so that each part has both sites.
-PARTS = {"train": (2, 4, 5, 7), "choose": (1,), "report": (0, 3, 6)}
+# Of every eight tiles in the order of their names, so that each part has both sites. Readings of
+# the paper are chosen on some training tiles too, as two of the others lack most of their labels.
+PARTS = {"train": (2, 4, 5, 7), "choose": (1, 7), "report": (0, 3, 6)}
 # The detectors scale a tile of 400 pixels to this, which halves the time of a map.
 SIDE = 288
 STEPS, BATCH = 450, 4

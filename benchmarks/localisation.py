@@ -16,7 +16,7 @@ from transformers import AutoModelForObjectDetection
 import conceptwatch as cw
 from conceptwatch.board.tiles import Row, Scene, sheet
 from conceptwatch.demo.scenes import GROUNDS, OUTLINES, ground, silhouette
-from examples.coco import MEAN, STD, CocoFolder
+from examples.coco_folder import MEAN, STD, CocoFolder
 
 from .small_models import SmallDetector, train
 

@@ -17,7 +17,8 @@ from transformers import AutoModelForObjectDetection
 import conceptwatch as cw
 from conceptwatch.bias.swapper import Swapper
 from examples.camvid import CamVid, read_class_names
-from examples.coco import CocoFolder, collate
+from examples.coco import collate
+from examples.coco_folder import CocoFolder
 
 from .camvid_models import trained
 from .timing import machine

@@ -13,15 +13,16 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision.ops import box_convert
-from torchvision.transforms.functional import pil_to_tensor, to_tensor
+from torchvision.transforms.functional import to_tensor
 
 import conceptwatch as cw
 from conceptwatch.board.tables import verdict_rows
 from conceptwatch.board.text import console_table
 from examples.camvid import CamVid, read_class_names
+from examples.coco_folder import as_lists, outline
 
 from .timing import machine
 from .watching import validate
@@ -45,19 +46,8 @@ class Boxes(Dataset):
         labels = torch.tensor([each["category_id"] for each in own])
         target = {"boxes": box_convert(boxes, "xywh", "xyxy"), "labels": labels}
         if self.outlines:
-            target["masks"] = torch.cat([outline(each, image.size) for each in own])
+            target["masks"] = torch.stack([torch.tensor(outline(each, image.size)) for each in own])
         return to_tensor(image), target
-
-
-def outline(annotation, size):
-    mask = Image.new("1", size)
-    for polygon in annotation["segmentation"]:
-        ImageDraw.Draw(mask).polygon(polygon, fill=1)
-    return pil_to_tensor(mask)
-
-
-def as_lists(pairs):
-    return [list(side) for side in zip(*pairs, strict=True)]
 
 
 def load(data: Path, name: str):

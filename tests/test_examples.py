@@ -13,7 +13,7 @@ import conceptwatch as cw
 from benchmarks import localisation, zoo
 from conceptwatch.demo.__main__ import main as demo
 from conceptwatch.demo.scenes import scenes
-from examples import camvid, coco, crown_detectors, tree_crowns
+from examples import camvid, coco, crown_detectors, train_detector, tree_crowns
 from tests.callbacks.training import events
 
 
@@ -64,6 +64,22 @@ def test_a_coco_folder(data, tmp_path):
     assert {"person", "chair"} <= {
         each["name"] for each in json.loads(report.read_text())["classes"]
     }
+
+
+def test_training_a_detector_on_a_coco_folder(data, tmp_path, monkeypatch):
+    for part in ("train", "val"):
+        labels = json.loads((data / "vhr10" / part / "annotations.json").read_bytes())
+        (tmp_path / part).mkdir()
+        (tmp_path / part / "images").symlink_to(data / "vhr10" / part / "images")
+        few = labels | {"images": labels["images"][:4]}
+        (tmp_path / part / "annotations.json").write_text(json.dumps(few))
+    build = train_detector.timm.create_model
+    monkeypatch.setattr(train_detector.timm, "create_model", lambda name, _: build(name))
+    train_detector.main(["--data", str(tmp_path), "--size", "64", "--epochs", "3"])
+    [checkpoint] = tmp_path.glob("runs/detector/version_0/checkpoints/*.ckpt")
+    assert train_detector.Detector.load_from_checkpoint(checkpoint).hparams.classes == 10
+    report = max(tmp_path.glob("runs/detector/version_0/conceptwatch/*.json"))
+    assert [each["name"] for each in json.loads(report.read_text())["classes"]] == ["airplane"]
 
 
 @pytest.mark.parametrize("name", crown_detectors.DETECTORS)

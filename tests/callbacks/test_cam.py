@@ -85,3 +85,17 @@ def test_nan_weights_cost_the_figures_and_not_the_run(capsys):
     module.net.first[0].weight.data.fill_(torch.nan)
     trainer.validate(module, loader(), verbose=False)
     assert not logged(trainer, "camiou/") and "NaN" in capsys.readouterr().out
+
+
+def test_a_crown_cam_that_is_blank_for_want_of_masked_detections_says_so(capsys):
+    (images, targets), module = spots(), Detector()
+    images = images.clamp(min=0.01)
+    # Every mask has a black pixel, and this detector then sees nothing.
+    module.detector.register_forward_pre_hook(
+        lambda _, args: ([image * (image.min() > 0) for image in args[0]],)
+    )
+    with pytest.warns(RuntimeWarning, match=r"images \[0\]: no masked image kept a detection"):
+        assert not cw.cam.crown_cam(module.detector, images, "cells").any()
+    trainer = trainer_with(cw.CAMMonitor(layers="cells"))
+    trainer.validate(module, boxes_loader(images, targets), verbose=False)
+    assert "blank for 1 of 1 images: no masked image kept" in capsys.readouterr().out

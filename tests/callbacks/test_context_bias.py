@@ -184,7 +184,9 @@ def test_sensitivity_is_that_of_perturb_backgrounds_and_is_logged_only_if_asked_
         value = logged(trainer, "sensitivity/")[f"sensitivity/{LAYER}/{found.name}"]
         assert 0 < expected == pytest.approx(value, abs=1e-4) == top.sensitivity
         each = cw.functional.background_sensitivity(*tables, per_concept=True)
-        assert top.concepts[0].sensitivity == pytest.approx(each.tolist()[top.concepts[0].index], abs=1e-4)
+        assert top.concepts[0].sensitivity == pytest.approx(
+            each.tolist()[top.concepts[0].index], abs=1e-4
+        )
 
 
 def test_sensitivity_does_not_depend_on_the_batches_and_needs_concepts():

@@ -16,7 +16,7 @@ from ..cam.backward import Labels
 from ..cam.coverage import Coverage, Figures, coverages, mean_figures
 from ..cam.default_layers import default_layers
 from ..cam.inputs import CamSettings
-from ..cam.methods import MethodName, check_label, compute_maps, read_methods
+from ..cam.methods import NO_DETECTION_KEPT, MethodName, check_label, compute_maps, read_methods
 from ..distributed import Ranks
 from ..errors import require_counts
 from ..functional.camiou import check_threshold
@@ -172,6 +172,10 @@ class CAMMonitor(Monitor):
         if missed := listed([_named(k, names) for k in by_label if k not in found]):
             summaries.lines.append(
                 f"no CAMIoU for {missed}: the model finds none in the mapped images"
+            )
+        if blank := sum(each.is_unsupported for own in by_label.values() for each in own):
+            summaries.lines.append(
+                f"Crown-CAM is blank for {blank} of {len(keys)} images: {NO_DETECTION_KEPT}"
             )
         if not keys:
             summaries.lines.append("no CAMIoU: the sampled images have no labelled objects")

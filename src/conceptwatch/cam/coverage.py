@@ -27,7 +27,8 @@ class Coverage:
     """For one image and ``label``, on the host. By method: the map, and its own ``CAMIoU``.
 
     ``predicted`` has a detector's confident boxes (xyxy), and ``labelled`` the labelled ones.
-    ``is_found`` says whether the model predicts anything that the maps could explain.
+    ``is_found`` says whether the model predicts anything that the maps could explain, and
+    ``is_unsupported`` whether Crown-CAM is blank all the same.
     """
 
     label: int | None
@@ -35,6 +36,7 @@ class Coverage:
     labelled: Tensor
     predicted: Tensor
     is_found: bool
+    is_unsupported: bool
     maps: Mapping[str, Tensor]
     metrics: Mapping[str, CAMIoU]
 
@@ -61,9 +63,8 @@ def coverages(
         metrics = {method: _new_metric(threshold) for method in maps}
         for method, cam in maps.items():
             metrics[method].update([cam], [region.byte().where(valid, _IGNORED)])
-        results.append(
-            Coverage(label, region, labelled, predicted, bool(is_found[place]), maps, metrics)
-        )
+        flags = bool(is_found[place]), place in found.unsupported
+        results.append(Coverage(label, region, labelled, predicted, *flags, maps, metrics))
     return results
 
 

@@ -31,6 +31,11 @@ class MaskingMethod(ABC):
     def __init__(self, image: CamInput, labels: Labels) -> None:
         self.image, self.labels = image, labels
 
+    @property
+    def unsupported(self) -> list[int]:
+        """The places of the labels whose map is blank, as no masked image kept a detection."""
+        return []
+
     @abstractmethod
     def add(self, activations: Tensor, masked: Sequence[Prediction]) -> None:
         """The next maps, upsampled, and the model's answers for them."""
@@ -53,6 +58,7 @@ class CrownCAM(MaskingMethod):
         self._task = image.model.task
         self._boxes = [self._task.final_boxes([image.prediction], label)[0] for label in labels]
         self._weighted, self._weights = image.blank_map.repeat(2, len(labels), 1, 1)
+        self._kept: set[int] = set()
         if any(len(found.scores) for found in self._boxes):
             self.channels = image.distinct_channels
 
@@ -62,10 +68,16 @@ class CrownCAM(MaskingMethod):
         for place, (label, original) in enumerate(zip(self.labels, self._boxes, strict=True)):
             found = self._task.final_boxes(masked, label)
             scores = [box_scores(original, each) for each in found]
+            if any(each.any() for each in scores):
+                self._kept.add(place)
             local = score_maps([each.corners for each in found], scores, activations, variance)
             weights = local.exp().mul_(local.amax((1, 2), keepdim=True) > 0)
             self._weights[place] += weights.sum(0)
             self._weighted[place] += weights.mul_(activations).sum(0)
+
+    @property
+    def unsupported(self) -> list[int]:
+        return [n for n, own in enumerate(self._boxes) if len(own.scores) and n not in self._kept]
 
     def maps(self) -> list[Tensor]:
         return list(unit_range((self._weighted / self._weights.clamp(min=1)).relu()))

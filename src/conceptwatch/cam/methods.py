@@ -24,15 +24,20 @@ from .masking import AugmentedScoreCAM, CrownCAM, MaskingMethod, ScoreCAM, run_m
 MethodName = Literal[
     "crown_cam", "score_cam", "augmented_score_cam", "eigen_cam", "grad_cam", "lrp"
 ]
+NO_DETECTION_KEPT = "no masked image kept a detection"
 
 
 @dataclass(frozen=True)
 class ImageMaps:
-    """The model's own answer for one image, and each method's map for each label."""
+    """The model's own answer for one image, and each method's map for each label.
+
+    ``unsupported`` has the places of the labels whose Crown-CAM is blank for ``NO_DETECTION_KEPT``.
+    """
 
     prediction: Prediction
     probabilities: bool
     maps: dict[str, list[Tensor]]
+    unsupported: list[int]
 
 
 def eigen_cams(batch: CamBatch, labels: Sequence[Labels]) -> list[list[Tensor]]:
@@ -115,7 +120,10 @@ def _maps_of(
 ) -> ImageMaps:
     masking = {name: _MASKING[name](image, labels) for name in methods if name in _MASKING}
     maps = known | dict(zip(masking, run_masked(image, [*masking.values()]), strict=True))
-    return ImageMaps(image.prediction, image.has_probabilities, {k: maps[k] for k in methods})
+    blank = [place for method in masking.values() for place in method.unsupported]
+    return ImageMaps(
+        image.prediction, image.has_probabilities, {k: maps[k] for k in methods}, blank
+    )
 
 
 def _check_labels(labels: Sequence[Labels], outputs: int | None, has_boxes: bool) -> None:
