@@ -1,9 +1,10 @@
 import pytest
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.data import DataLoader, TensorDataset
 
 import conceptwatch as cw
-from tests.networks import spots
+from tests.networks import Lambda, conv, spots
 
 from .test_context_bias import Detector, boxes_loader
 from .training import Module, dataset, events, loader, logged, trainer_with
@@ -94,8 +95,19 @@ def test_a_crown_cam_that_is_blank_for_want_of_masked_detections_says_so(capsys)
     module.detector.register_forward_pre_hook(
         lambda _, args: ([image * (image.min() > 0) for image in args[0]],)
     )
-    with pytest.warns(RuntimeWarning, match=r"images \[0\]: no masked image kept a detection"):
+    with pytest.warns(RuntimeWarning, match=r"blank for image 0: no masked image kept a detection"):
         assert not cw.cam.crown_cam(module.detector, images, "cells").any()
     trainer = trainer_with(cw.CAMMonitor(layers="cells"))
     trainer.validate(module, boxes_loader(images, targets), verbose=False)
-    assert "blank for 1 of 1 images: no masked image kept" in capsys.readouterr().out
+    assert "crown_cam is blank in 1 of its maps: no masked image kept" in capsys.readouterr().out
+
+
+def test_the_mapped_images_show_as_many_classes_as_they_can():
+    images, masks = torch.rand(24, 3, 16, 16), torch.zeros(24, 16, 16, dtype=torch.long)
+    masks[:, :8], masks[0, :8] = 1, 2
+    module, monitor = Module(), cw.CAMMonitor(methods="eigen_cam", images=2)
+    module.net = Lambda(
+        lambda x, a: a(x) + 99 * torch.eye(3).repeat(1, 6)[:, None, :16], conv(3, 3)
+    )
+    trainer_with(monitor).validate(module, DataLoader(TensorDataset(images, masks), 8))
+    assert list(monitor.class_figures) == [1, 2]

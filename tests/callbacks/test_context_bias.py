@@ -180,10 +180,10 @@ def test_sensitivity_is_that_of_perturb_backgrounds_and_is_logged_only_if_asked_
     for found in monitor.classes:
         own = [i for i, each in enumerate(result.objects) if each.label == found.label]
         tables, top = (result.relevance[LAYER][own], result.perturbed[LAYER][own]), found.layers[0]
-        expected = float(cw.functional.background_sensitivity(*tables))
+        each = cw.functional.background_sensitivity(*tables, per_concept=True)
+        expected = float((cw.functional.relevance_share(tables[0]).mean(0) * each).nansum())
         value = logged(trainer, "sensitivity/")[f"sensitivity/{LAYER}/{found.name}"]
         assert 0 < expected == pytest.approx(value, abs=1e-4) == top.sensitivity
-        each = cw.functional.background_sensitivity(*tables, per_concept=True)
         assert top.concepts[0].sensitivity == pytest.approx(
             each.tolist()[top.concepts[0].index], abs=1e-4
         )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torchvision.ops import Permute
 
 import conceptwatch as cw
 from tests.networks import Lambda, assert_near, conv
@@ -70,3 +71,37 @@ def test_images_that_affect_each_other_are_mapped_alone():
     images = torch.randn(5, 3, 16, 24)
     alone = [cw.cam.eigen_cam(model, image[None], "parts.0")[0] for image in images]
     assert_near(cw.cam.eigen_cam(model, images, "parts.0"), torch.stack(alone), 1e-5)
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.values = nn.Parameter(torch.randn(1, 6, 16, 24))
+
+    def forward(self, images):
+        return self.values.expand(len(images), -1, -1, -1)
+
+
+def test_a_learned_constant_is_no_map():
+    model = Lambda(lambda x, a, b, c: c(a(x) + b(x)), conv(3, 6), Positions(), conv(6, 3))
+    images = torch.randn(2, 3, 16, 24)
+    both, first = (cw.cam.eigen_cam(model, images, name) for name in ("parts.[01]", "parts.0"))
+    assert_near(both, first, 1e-5)
+
+
+def test_channels_last_are_told_even_in_a_cube():
+    turned = nn.Sequential(conv(3, 8), Permute([0, 2, 3, 1]), nn.ReLU(), Permute([0, 3, 1, 2]))
+    model, images = nn.Sequential(turned, conv(8, 3)), torch.randn(1, 3, 8, 8)
+    assert_near(cw.cam.eigen_cam(model, images, "0.2"), cw.cam.eigen_cam(model, images, "0"), 1e-5)
+
+
+def test_a_call_that_is_never_made_is_named():
+    with pytest.raises(cw.SetupError, match="No layer is named '0#2'"):
+        cw.cam.eigen_cam(nn.Sequential(conv(3, 4), conv(4, 2)), torch.rand(1, 3, 8, 8), "0#2")
+
+
+def test_a_score_cam_of_negative_maps_says_why_it_is_blank():
+    model = nn.Sequential(conv(3, 4), conv(4, 2))
+    model[0].bias = nn.Parameter(torch.full((4,), -99.0))
+    with pytest.warns(RuntimeWarning, match="name the activation after this layer"):
+        assert not cw.cam.score_cam(model, torch.rand(1, 3, 8, 12), "0").any()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..batching import BatchSize, joined, values_on_host
 from ..concepts.objects import Matches, map_objects
 from ..concepts.summary import Sensitivity
+from ..functional.context import layer_context, relevance_share
 from ..metrics import BackgroundSensitivity
 from ..model import read_inputs
 from ..relevance.explainer import Explainer, Method, map_finite
@@ -94,10 +95,10 @@ def class_sensitivities(
     def sensitivity(table: Tensor) -> Sensitivity:
         table = table[table.isfinite().flatten(1).all(1)]
         # Every rank has all objects, so there is nothing to synchronise.
-        metrics = [BackgroundSensitivity(n, sync_on_compute=False) for n in (None, table.shape[2])]
-        for metric in metrics:
-            metric.update(table[:, 0], table[:, 1:])
-        return Sensitivity(float(metrics[0].compute()), metrics[1].compute().view(-1).tolist())
+        metric = BackgroundSensitivity(table.shape[2], sync_on_compute=False)
+        metric.update(table[:, 0], table[:, 1:])
+        concepts, shares = metric.compute().view(-1), relevance_share(table[:, 0]).nanmean(0)
+        return Sensitivity(float(layer_context(shares, concepts)), concepts.tolist())
 
     results = map_objects(explainer, sample, objects, work, "Perturbing backgrounds")
     found = {each: tables for own in results for each, tables in own.items()}

@@ -113,7 +113,9 @@ def add_evidence(
     summaries.parts[f"cause/{key}"] = {"images": [each.names for each in shown], "cards": cards}
     for card in cards:
         where = ("usual", "foreign")[card["side"]]
+        others = [each for each in alert.concepts if (each.layer, each.index) in card["alike"]]
         title = f"{card['layer']} #{card['index']} carries {card['restored']:.0%} of the loss"
+        title += "".join(f", #{each.index} {each.restored:.0%}" for each in others)
         crops = [
             (picture.resize((card["heatmap"].height,) * 2), "") for picture in card["references"]
         ]

@@ -9,7 +9,6 @@ from PIL import Image
 from torch import Tensor
 
 from ..cam.coverage import Coverage, Figures, mean_figures
-from ..cam.methods import NO_DETECTION_KEPT
 from ..sampling.colours import Colours
 from ..tasks.names import ClassNames
 from .summaries import Summaries
@@ -31,8 +30,7 @@ def cam_row(image: Tensor, shown: Coverage, names: ClassNames, colours: Colours)
     figures = mean_figures([shown.metrics])
     for method, cam in shown.maps.items():
         fg, bg = map(score, figures[method].values())
-        is_blank = method == "crown_cam" and shown.is_unsupported
-        caption = NO_DETECTION_KEPT if is_blank else f"FG {fg}, BG {bg}"
+        caption = "blank" if method in shown.blanks else f"FG {fg}, BG {bg}"
         tiles.append((boxed(scene.heatmap(cam, power=1.5)), f"{method}: {caption}"))
     return Row("all classes" if shown.label is None else names[shown.label], tiles)
 

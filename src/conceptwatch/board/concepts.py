@@ -70,12 +70,15 @@ def add_atlas(summaries: Summaries, found: ClassConcepts, atlas: Atlas) -> None:
             _tile(own, atlas.here[key]) for key, own in entries.items() if key[0] == layer.name
         ]
         summary = f"context {score(layer.context)}" if layer.concepts else "no relevance reaches it"
+        if layer.concepts and not tiles:
+            summary += "; its concepts look the same as those above"
         rows.append(Row(f"{layer.name}: {summary}", tiles))
     summaries.pictures[name] = sheet(rows)
 
 
 def _stored(concept: Concept) -> dict[str, float]:
-    return {"index": concept.index, "relevance": concept.relevance, "context": concept.context}
+    """A sensitivity that was not asked for is left out."""
+    return {field: value for field, value in vars(concept).items() if value is not None}
 
 
 def crops_of(references: Sequence[Reference]) -> dict[str, list[Any]]:

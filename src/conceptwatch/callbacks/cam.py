@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 
 from lightning.pytorch import Trainer
 
@@ -16,7 +16,7 @@ from ..cam.backward import Labels
 from ..cam.coverage import Coverage, Figures, coverages, mean_figures
 from ..cam.default_layers import default_layers
 from ..cam.inputs import CamSettings
-from ..cam.methods import NO_DETECTION_KEPT, MethodName, check_label, compute_maps, read_methods
+from ..cam.methods import MethodName, check_label, compute_maps, read_methods
 from ..distributed import Ranks
 from ..errors import require_counts
 from ..functional.camiou import check_threshold
@@ -49,8 +49,8 @@ class CAMMonitor(Monitor):
         methods: likewise. By default Score-CAM, Eigen-CAM, Grad-CAM and, for a detector, Crown-CAM.
         label: map only this class.
         include_background: map class 0 of a segmentation model too, and count it in the means.
-        images: how many validation images to map. They are the same each time. By default 4, or 2
-            with Crown-CAM.
+        images: how many validation images to map. They are the same each time, and show as many
+            classes as they can. By default 4, or 2 with Crown-CAM.
         channels: at most so many masked passes an image. That gives other maps than the papers',
             and Crown-CAM's is then logged as ``crown_cam_capped``.
         threshold: as in ``CAMIoU``.
@@ -152,8 +152,8 @@ class CAMMonitor(Monitor):
 
         # The sample has images of every class, so it has some with objects if there are any.
         annotations = ((key, sample.store.annotation(key)) for key in sample.info)
-        usable = (key for key, each in annotations if self._labels_for(task, each))
-        keys = sample.ranks.gather(lambda: list(islice(usable, count)))[0]
+        usable = ((key, each.labels) for key, each in annotations if self._labels_for(task, each))
+        keys = sample.ranks.gather(lambda: _most_varied(usable, count))[0]
         batches = sample.batches(keys, lambda key: key, lambda size: _IMAGES_AT_ONCE)
         results = sample.ranks.map(work, batches, "Mapping")
         summaries = Summaries()
@@ -173,10 +173,11 @@ class CAMMonitor(Monitor):
             summaries.lines.append(
                 f"no CAMIoU for {missed}: the model finds none in the mapped images"
             )
-        if blank := sum(each.is_unsupported for own in by_label.values() for each in own):
-            summaries.lines.append(
-                f"Crown-CAM is blank for {blank} of {len(keys)} images: {NO_DETECTION_KEPT}"
-            )
+        blanks = Counter(
+            pair for own in by_label.values() for c in own for pair in c.blanks.items()
+        )
+        for (method, reason), maps in blanks.items():
+            summaries.lines.append(f"{method} is blank in {maps} of its maps: {reason}")
         if not keys:
             summaries.lines.append("no CAMIoU: the sampled images have no labelled objects")
         add_cams(
@@ -211,6 +212,17 @@ class CAMMonitor(Monitor):
             coverages(task, annotation, found, own, self._threshold) if found else []
             for annotation, found, own in zip(batch.annotations, maps, labels, strict=True)
         ], passes
+
+
+def _most_varied(images: Iterable[tuple[bytes, Sequence[int]]], count: int) -> list[bytes]:
+    """The first images that each add a class, and then the first of the others."""
+    seen, adding, others = set[int](), list[bytes](), list[bytes]()
+    for key, labels in images:
+        (others if seen.issuperset(labels) else adding).append(key)
+        seen.update(labels)
+        if len(adding) == count:
+            break
+    return (adding + others)[:count]
 
 
 def _most_readable(found: Sequence[Coverage]) -> Coverage:

@@ -28,7 +28,7 @@ class Coverage:
 
     ``predicted`` has a detector's confident boxes (xyxy), and ``labelled`` the labelled ones.
     ``is_found`` says whether the model predicts anything that the maps could explain, and
-    ``is_unsupported`` whether Crown-CAM is blank all the same.
+    ``blanks`` why a method's map is all zero.
     """
 
     label: int | None
@@ -36,7 +36,7 @@ class Coverage:
     labelled: Tensor
     predicted: Tensor
     is_found: bool
-    is_unsupported: bool
+    blanks: Mapping[str, str]
     maps: Mapping[str, Tensor]
     metrics: Mapping[str, CAMIoU]
 
@@ -63,7 +63,7 @@ def coverages(
         metrics = {method: _new_metric(threshold) for method in maps}
         for method, cam in maps.items():
             metrics[method].update([cam], [region.byte().where(valid, _IGNORED)])
-        flags = bool(is_found[place]), place in found.unsupported
+        flags = bool(is_found[place]), found.blanks[place]
         results.append(Coverage(label, region, labelled, predicted, *flags, maps, metrics))
     return results
 

@@ -18,7 +18,7 @@ from ..tasks.forms import read_images
 from ..tasks.infer import check_task, task_of_output
 from .default_layers import default_layers
 from .inputs import CamSettings
-from .methods import NO_DETECTION_KEPT, MethodName, check_label, compute_maps, read_methods
+from .methods import MethodName, check_label, compute_maps, read_methods
 
 Cams = Tensor | list[Tensor]
 
@@ -53,7 +53,8 @@ def compute(
         task: a ``Segmentation`` or ``Detection``. By default it follows from the output.
 
     Returns:
-        For each method, images × height × width in [0, 1]; a list if the sizes differ.
+        For each method, images × height × width in [0, 1]; a list if the sizes differ. A map that
+        masked images leave blank gets a ``RuntimeWarning`` with the reason.
     """
     names = read_methods(methods)
     check_label(label)
@@ -74,9 +75,9 @@ def compute(
             f"The model's activations for image {found.index(None)} are NaN or infinite. Check the "
             "image and the weights."
         )
-    if blank := [place for place, each in enumerate(found) if each and each.unsupported]:
-        message = f"Crown-CAM is blank for the images {blank}: {NO_DETECTION_KEPT}."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    for place, each in enumerate(filter(None, found)):
+        for name, reason in each.blanks[0].items():
+            warnings.warn(f"{name} is blank for image {place}: {reason}.", RuntimeWarning, 2)
     cams = {method: [each.maps[method][0] for each in found if each] for method in names}
     is_regular = len({each.size for each in batch.annotations}) == 1
     return {method: torch.stack(maps) if is_regular else maps for method, maps in cams.items()}
@@ -86,8 +87,7 @@ def crown_cam(detector: nn.Module, images: Any, layers: Layers = None, **options
     """Crown-CAM (Marvasti-Zadeh et al., 2023), algorithm 1. The arguments are those of ``compute``.
 
     Each map counts, pixel by pixel, by the boxes that the detector finds on the image masked with
-    it. An image with no detections gives all zeros. So does one on which no masked image
-    keeps a detection, and that gets a ``RuntimeWarning``.
+    it. An image with no detections gives all zeros.
     """
     return compute(detector, images, ["crown_cam"], layers, **options)["crown_cam"]
 

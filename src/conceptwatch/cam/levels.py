@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import SetupError
+from ..isolation import HALF_PRECISION
 from ..model import FrozenModel, are_close, predictions_agree
 from ..relevance.layers import Layer, Request
 from ..relevance.outputs import gives_probabilities
@@ -38,6 +39,12 @@ class RecordedLevels:
         grids = {index: grid_of(node, self._layers[index]) for index, node in nodes.items()}
         self._grids: dict[int, Grid] = {index: grid for index, grid in grids.items() if grid}
         for request in requests:
+            if request.part and not request.outputs(recording.calls):
+                keys = [list(call) for call in recording.calls[request.modules[0]]]
+                raise SetupError(
+                    f"No layer is named {request.text!r}. The keys of its module's outputs, call "
+                    f"by call, are {keys}."
+                )
             if not any(node.index in self._grids for node in request.outputs(recording.calls)):
                 raise SetupError(
                     f"The layer {request.text!r} gives no maps of the image. Name a convolution, a "
@@ -65,6 +72,8 @@ class HookedLevels:
         # With these, tokens or regions can have such a shape by chance.
         if any(isinstance(each, nn.Linear | nn.LayerNorm) for each in model.modules.values()):
             return
+        if not all(_reads_the_image(model.modules[name]) for name in _modules(requests)):
+            return
         shapes: set[torch.Size] = set()
         with ExitStack() as hooks:
             for each in model.modules.values():
@@ -73,7 +82,7 @@ class HookedLevels:
                         each.register_forward_hook(lambda _, __, output: shapes.add(output.shape))
                     )
             self.predictions, levels = self._run(batch)
-        if all(level.shape in shapes and len(level) == len(batch) for level in levels):
+        if all(level.shape in shapes and _is_plain(level, len(batch)) for level in levels):
             self.maps = dict(enumerate(levels))
         if self.maps and len(batch) > 1:
             self._compare_last_image()
@@ -98,6 +107,18 @@ class HookedLevels:
         checks.append(predictions_agree(self.predictions[-1], prediction, 1e-3))
         if not torch.stack(checks).all():
             raise Inseparable
+
+
+def _reads_the_image(module: nn.Module) -> bool:
+    """Any other module may give a constant, such as a learned map of positions."""
+    is_torchs = type(module).__module__.startswith("torch.nn.") and not any(module.children())
+    return is_torchs or any(isinstance(each, nn.Conv2d) for each in module.modules())
+
+
+def _is_plain(level: Tensor, images: int) -> bool:
+    """A cube could have its channels last, and half precision comes from a model's own autocast."""
+    is_cube = len(set(level.shape[1:])) == 1
+    return len(level) == images and not is_cube and level.dtype not in HALF_PRECISION
 
 
 def _modules(requests: Sequence[Request]) -> list[str]:

@@ -21,6 +21,7 @@ from .inputs import CamInput
 
 # Degrees of rotation, and shares of the width and height to move by.
 _AUGMENTATIONS = ((15, 0, 0), (-15, 0, 0), (0, 0.1, 0), (0, -0.1, 0), (0, 0, 0.1), (0, 0, -0.1))
+_NOT_POSITIVE = "the weighted maps are nowhere positive; name the activation after this layer"
 
 
 class MaskingMethod(ABC):
@@ -31,10 +32,9 @@ class MaskingMethod(ABC):
     def __init__(self, image: CamInput, labels: Labels) -> None:
         self.image, self.labels = image, labels
 
-    @property
-    def unsupported(self) -> list[int]:
-        """The places of the labels whose map is blank, as no masked image kept a detection."""
-        return []
+    @abstractmethod
+    def why_blank(self, place: int) -> str | None:
+        """For a label whose map is all zero. None if the model predicts nothing to explain."""
 
     @abstractmethod
     def add(self, activations: Tensor, masked: Sequence[Prediction]) -> None:
@@ -58,7 +58,6 @@ class CrownCAM(MaskingMethod):
         self._task = image.model.task
         self._boxes = [self._task.final_boxes([image.prediction], label)[0] for label in labels]
         self._weighted, self._weights = image.blank_map.repeat(2, len(labels), 1, 1)
-        self._kept: set[int] = set()
         if any(len(found.scores) for found in self._boxes):
             self.channels = image.distinct_channels
 
@@ -68,16 +67,15 @@ class CrownCAM(MaskingMethod):
         for place, (label, original) in enumerate(zip(self.labels, self._boxes, strict=True)):
             found = self._task.final_boxes(masked, label)
             scores = [box_scores(original, each) for each in found]
-            if any(each.any() for each in scores):
-                self._kept.add(place)
             local = score_maps([each.corners for each in found], scores, activations, variance)
             weights = local.exp().mul_(local.amax((1, 2), keepdim=True) > 0)
             self._weights[place] += weights.sum(0)
             self._weighted[place] += weights.mul_(activations).sum(0)
 
-    @property
-    def unsupported(self) -> list[int]:
-        return [n for n, own in enumerate(self._boxes) if len(own.scores) and n not in self._kept]
+    def why_blank(self, place: int) -> str | None:
+        if not len(self._boxes[place].scores):
+            return None
+        return _NOT_POSITIVE if self._weights[place].any() else "no masked image kept a detection"
 
     def maps(self) -> list[Tensor]:
         return list(unit_range((self._weighted / self._weights.clamp(min=1)).relu()))
@@ -96,6 +94,9 @@ class ScoreCAM(MaskingMethod):
 
     def add(self, activations: Tensor, masked: Sequence[Prediction]) -> None:
         self._scores.append(torch.stack([support(masked) for support in self._supports]))
+
+    def why_blank(self, place: int) -> str | None:
+        return _NOT_POSITIVE if self._scores else "the layer's maps are constant"
 
     def maps(self) -> list[Tensor]:
         activations = self.image.activations

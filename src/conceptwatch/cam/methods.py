@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, SupportsIndex
 
+import torch
 from torch import Tensor
 
+from ..batching import to_host
 from ..errors import SetupError
 from ..isolation import full_precision, isolated
 from ..model import FrozenModel
@@ -24,20 +26,19 @@ from .masking import AugmentedScoreCAM, CrownCAM, MaskingMethod, ScoreCAM, run_m
 MethodName = Literal[
     "crown_cam", "score_cam", "augmented_score_cam", "eigen_cam", "grad_cam", "lrp"
 ]
-NO_DETECTION_KEPT = "no masked image kept a detection"
 
 
 @dataclass(frozen=True)
 class ImageMaps:
     """The model's own answer for one image, and each method's map for each label.
 
-    ``unsupported`` has the places of the labels whose Crown-CAM is blank for ``NO_DETECTION_KEPT``.
+    ``blanks`` has, for each label, why a method's map is all zero.
     """
 
     prediction: Prediction
     probabilities: bool
     maps: dict[str, list[Tensor]]
-    unsupported: list[int]
+    blanks: list[dict[str, str]]
 
 
 def eigen_cams(batch: CamBatch, labels: Sequence[Labels]) -> list[list[Tensor]]:
@@ -120,10 +121,14 @@ def _maps_of(
 ) -> ImageMaps:
     masking = {name: _MASKING[name](image, labels) for name in methods if name in _MASKING}
     maps = known | dict(zip(masking, run_masked(image, [*masking.values()]), strict=True))
-    blank = [place for method in masking.values() for place in method.unsupported]
-    return ImageMaps(
-        image.prediction, image.has_probabilities, {k: maps[k] for k in methods}, blank
-    )
+    has_values = to_host([torch.stack(maps[name]).flatten(1).any(1) for name in masking])
+    blanks: list[dict[str, str]] = [{} for _ in labels]
+    for (name, method), own in zip(masking.items(), has_values, strict=True):
+        for place in (~own).nonzero()[:, 0].tolist():
+            if reason := method.why_blank(place):
+                blanks[place][name] = reason
+    ordered = {name: maps[name] for name in methods}
+    return ImageMaps(image.prediction, image.has_probabilities, ordered, blanks)
 
 
 def _check_labels(labels: Sequence[Labels], outputs: int | None, has_boxes: bool) -> None:

@@ -40,7 +40,7 @@ class LayerConcepts:
     """``context`` is the layer's ``ContextScore``.
 
     It is NaN, and ``concepts`` is empty, if no relevance reached the layer. ``sensitivity`` is the
-    layer's ``BackgroundSensitivity``, if that was asked for.
+    mean of its concepts', weighted by their relevance, if that was asked for.
     """
 
     name: str
@@ -60,7 +60,7 @@ class ClassConcepts:
 
 
 class Sensitivity(NamedTuple):
-    """The ``BackgroundSensitivity`` of one class in a layer, and in each of its concepts."""
+    """The ``BackgroundSensitivity`` of a class's concepts in a layer, and their weighted mean."""
 
     layer: float
     concepts: Sequence[float]

@@ -70,8 +70,8 @@ class Treatment:
         if self.state == "cured":
             return (
                 f"{name} no longer needs its surroundings: reliance {_percent(now.reliance)}"
-                f"{f', from {reliance}' if self.before.reliance > now.reliance else ''}. It keeps "
-                f"{self.rate:.0%} of the training images, so that the bias does not return."
+                f"{f', from {reliance}' if self.before.reliance > now.reliance else ''}. To keep "
+                f"the bias away, {self.rate:.0%} of the training images are still treated."
             )
         return (
             f"{self.rate:.0%} of the training images now show {name} in other surroundings, or its "

@@ -21,6 +21,7 @@ from ..isolation import without_garbage_collection
 from ..model import FrozenModel, are_close, predictions_agree
 from ..tasks import Batch, Prediction
 from ..tasks.rle import Size
+from ..tracing.operations import FullPrecision
 from ..tracing.tape import Node, ancestry
 from .layers import ImageAxis, Layer
 from .recording import Recording, layer_outputs
@@ -78,7 +79,8 @@ def split_by_image(
     if len(batch) == 1:
         return layers
     last, wanted = len(batch) - 1, {node for layer in layers.values() for node in layer.axes}
-    [prediction], alone = layer_outputs(model, batch[last], list(recording.calls), tf32)
+    with FullPrecision():  # As in the record, also for a model with an autocast of its own.
+        [prediction], alone = layer_outputs(model, batch[last], list(recording.calls), tf32)
     if any(len(calls) != len(alone[module]) for module, calls in recording.calls.items()):
         raise Inseparable
     pairs = [

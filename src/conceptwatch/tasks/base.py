@@ -6,7 +6,7 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -95,7 +95,12 @@ class Task(ABC):
             if batch.annotations[0].has_pixel_mask:
                 inside = decode_masks([each.inside for each in batch.annotations], images.device)
             own = ask_libraries(lambda library: library.network_input(model, images, inside))
-            return model(given if own is None else own, **_further_arguments(model, inside))
+            call = partial(model, **_further_arguments(model, inside))
+            if own is None and batch.as_list:
+                # A list may only be there because the sizes differ, for a model that takes none.
+                with suppress(TypeError, AttributeError):
+                    return call(given)
+            return call(images if own is None else own)
         except (SetupError, torch.OutOfMemoryError):
             raise
         except Exception as error:

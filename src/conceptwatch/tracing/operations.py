@@ -65,6 +65,15 @@ def without_halving(kwargs: Any) -> dict[str, Any]:
 class FullPrecision(TorchDispatchMode):
     """While active, a model's own casts to half precision give float32."""
 
+    # A model's own autocast keeps the weights that it has cast, which differ inside and outside.
+    def __enter__(self) -> Any:
+        torch.clear_autocast_cache()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        torch.clear_autocast_cache()
+        super().__exit__(*error)
+
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from .operations import Schema, schema_of, without_halving
+from .operations import FullPrecision, Schema, schema_of, without_halving
 from .signs import is_non_negative
 from .tape import (
     CONSTANT,
@@ -80,7 +80,7 @@ class _Call:
         return dict(zip(self.schema.arguments, self.args, strict=False), **self.kwargs)
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(FullPrecision):
     """While active, builds a ``Node`` for every tensor computed from ``image``."""
 
     def __init__(self, image: Tensor) -> None:

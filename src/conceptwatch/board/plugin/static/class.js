@@ -24,9 +24,11 @@ function evidence(part, verdict, images) {
   );
 }
 
-function cause(part, { restored, restored_by_chance: byChance }) {
+function cause(part, { concepts, restored, restored_by_chance: byChance }) {
+  const alikeOf = (entry) => concepts.filter(({ index }) => entry.alike.some((other) => other[1] === index));
   const facts = (entry) => [
-    html("b", {}, percent(entry.restored)), " of the loss. It is active in the ",
+    html("b", {}, percent(entry.restored)), " of the loss",
+    alikeOf(entry).map((each) => `, and #${each.index} ${percent(each.restored)}`).join(""), ". It is active in the ",
     entry.side ? "foreign surroundings, and speaks against the class." : "usual surroundings.",
   ];
   return html(
@@ -54,7 +56,8 @@ export async function classView(source, { name }) {
   // Formats 1 to 3 have the concepts of an alert among the class's own.
   const carriers = new Set(causes ? [] : verdict.concepts?.map(conceptName));
   const cards = new Map(atlas?.data.entries.flatMap((entry) => {
-    const facts = [html("b", {}, percent(entry.relevance, 1)), " of the relevance, context ", html("b", {}, decimal(entry.context)), "."];
+    const facts = [html("b", {}, percent(entry.relevance, 1)), " of the relevance, context ", html("b", {}, decimal(entry.context)),
+      entry.sensitivity == null ? "." : `, background sensitivity ${decimal(entry.sensitivity)}.`];
     const own = card(atlas, entry, facts, carriers.has(conceptName(entry)) ? "carrier" : "concept");
     return [entry, ...(entry.alike ?? []).map(([layer, index]) => ({ layer, index }))].map((each) => [conceptName(each), own]);
   }));
