@@ -24,25 +24,25 @@ from .crown_models import tiles, trained
 class Reading:
     """The defaults are the package's."""
 
-    maps: str = "signed"
+    maps: str = "scaled"
     pairs: str = "overlap"
     variance: float = 0.7
-    min_score: float = 0.0
+    min_score: float = 0.25
     is_rescaled: bool = True
 
 
 READINGS = {
     "ours": Reading(),
-    "maps scaled to [0, 1] in the sum too": Reading(maps="scaled"),
-    "only the maps' positive parts": Reading(maps="positive"),
-    "each map divided by its largest magnitude": Reading(maps="divided"),
+    "the signed maps in the sum": Reading(maps="signed"),
+    "their positive parts": Reading(maps="positive"),
+    "each divided by its largest magnitude": Reading(maps="divided"),
+    "all of the detector's boxes": Reading(min_score=0),
+    "the signed maps and all boxes": Reading(maps="signed", min_score=0),
     "no final scaling": Reading(is_rescaled=False),
-    "scaled maps, no final scaling": Reading(maps="scaled", is_rescaled=False),
     "a Gaussian twice as wide": Reading(variance=2.8),
     "a Gaussian half as wide": Reading(variance=0.175),
     "boxes paired by their rank": Reading(pairs="rank"),
     "boxes paired even without overlap": Reading(pairs="any"),
-    "only boxes with a score of 0.4": Reading(min_score=0.4),
     "equal weights, without the masked images": Reading(pairs="none"),
 }
 MAPS = {
@@ -84,7 +84,8 @@ def box_scores(original, masked, pairs: str):
 
 def crown_cam(maps, original, masked, reading: Reading):
     def confident(found):
-        return {key: column[found["scores"] >= reading.min_score] for key, column in found.items()}
+        least = min(reading.min_score, max(original["scores"].tolist(), default=0) / 2)
+        return {key: column[found["scores"] >= least] for key, column in found.items()}
 
     weights = torch.ones_like(maps)
     if reading.pairs != "none":
@@ -105,17 +106,11 @@ def main() -> None:
     for name in options.detectors:
         detector = trained(name, options.data)
         passes = [masked_passes(detector, image) for image in images]
-        print(f"\n| {name} | FG | BG | FG at the best threshold |\n|{' --- |' * 4}")
+        print(f"\n| {name} | FG | BG |\n|{' --- |' * 3}")
         for title, reading in READINGS.items():
             cams = torch.stack([crown_cam(*each, reading) for each in passes])
             fg, bg = cw.functional.cam_iou(cams, targets).values()
-            best = max(
-                (cw.functional.cam_iou(cams, targets, n / 20)["fg"], n / 20) for n in range(1, 20)
-            )
-            print(
-                f"| {title} | {100 * fg:.1f} | {100 * bg:.1f} | {100 * best[0]:.1f} at {best[1]} |",
-                flush=True,
-            )
+            print(f"| {title} | {100 * fg:.1f} | {100 * bg:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

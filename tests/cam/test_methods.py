@@ -64,13 +64,16 @@ def algorithm_1(detector, image, label=None):
         q = torch.stack(p[:c] + p[c + 1 :]).mean(0)
         divergence.append(float((p[c] * (p[c] / q).log())[p[c] > 0].sum()))
     kept_z, kept_u = [], []
+    scores = original["scores"] * (label is None or original["labels"] == label)
+    least = min(0.25, scores.max() / 2)
+    original = {key: column[scores >= least] for key, column in original.items()}
     for c in np.argsort(divergence)[::-1][: len(up) // 2]:
         [masked], z = detector((scaled(up[c]) * image)[None]), torch.zeros(height, width).double()
         for box, score, own in zip(
             masked["boxes"], masked["scores"], masked["labels"], strict=True
         ):
             overlaps = box_iou(box[None], original["boxes"])[0] * (original["labels"] == own)
-            if overlaps.max() == 0 or label not in (None, own):
+            if score < least or overlaps.max() == 0 or label not in (None, own):
                 continue
             s = overlaps.max() + abs(original["scores"][overlaps.argmax()] - score)
             left, top, right, bottom = box.tolist()
@@ -81,7 +84,7 @@ def algorithm_1(detector, image, label=None):
                     z[row, column] = max(z[row, column], s * math.exp(-(x * x + y * y) / (2 * 0.7)))
         if z.sum() != 0:
             kept_z.append(z)
-            kept_u.append(up[c])
+            kept_u.append(scaled(up[c]))
     return scaled((torch.stack(kept_z).softmax(0) * torch.stack(kept_u)).sum(0).relu())
 
 

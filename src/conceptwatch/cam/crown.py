@@ -11,6 +11,7 @@ from torchvision.ops import box_iou
 
 from ..batching import on_device, values_at_once
 from ..functional.regions import pixel_bounds
+from ..tasks.detection import CONFIDENT
 from ..tasks.detections import Detections
 from .activations import Activations, unit_range
 
@@ -32,6 +33,15 @@ def kl_divergences(activations: Activations, numbers: Sequence[int]) -> Tensor:
         divergences[done : done + len(part)] = terms.sum((1, 2))
         done += len(part)
     return divergences
+
+
+def least_score(original: Detections) -> float:
+    """Of the boxes that count. Weak ones would outshine the objects with small, sharp peaks."""
+    return min(CONFIDENT, max(original.scores.tolist(), default=0) / 2)
+
+
+def with_score(boxes: Detections, least: float) -> Detections:
+    return boxes.take((boxes.scores >= least).nonzero()[:, 0])
 
 
 def box_scores(original: Detections, masked: Detections) -> Tensor:

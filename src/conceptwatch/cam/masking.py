@@ -16,7 +16,7 @@ from ..tasks import Detection, Prediction
 from ..tasks.detections import on_host
 from .activations import unit_range
 from .backward import Labels
-from .crown import box_scores, score_maps
+from .crown import box_scores, least_score, score_maps, with_score
 from .inputs import CamInput
 
 # Degrees of rotation, and shares of the width and height to move by.
@@ -56,7 +56,9 @@ class CrownCAM(MaskingMethod):
                 "eigen_cam or grad_cam."
             )
         self._task = image.model.task
-        self._boxes = [self._task.final_boxes([image.prediction], label)[0] for label in labels]
+        found = [self._task.final_boxes([image.prediction], label)[0] for label in labels]
+        self._least = list(map(least_score, found))
+        self._boxes = list(map(with_score, found, self._least))
         self._weighted, self._weights = image.blank_map.repeat(2, len(labels), 1, 1)
         if any(len(found.scores) for found in self._boxes):
             self.channels = image.distinct_channels
@@ -64,8 +66,11 @@ class CrownCAM(MaskingMethod):
     def add(self, activations: Tensor, masked: Sequence[Prediction]) -> None:
         """Equation 5. Scores are at most 2, so the softmax's terms can be added as they come."""
         masked, variance = on_host(masked), self.image.settings.variance
+        # As they are, a pyramid's signed maps cancel, and its level of the largest values prevails.
+        activations = unit_range(activations)
         for place, (label, original) in enumerate(zip(self.labels, self._boxes, strict=True)):
-            found = self._task.final_boxes(masked, label)
+            least = self._least[place]
+            found = [with_score(each, least) for each in self._task.final_boxes(masked, label)]
             scores = [box_scores(original, each) for each in found]
             local = score_maps([each.corners for each in found], scores, activations, variance)
             weights = local.exp().mul_(local.amax((1, 2), keepdim=True) > 0)
@@ -73,12 +78,10 @@ class CrownCAM(MaskingMethod):
             self._weighted[place] += weights.mul_(activations).sum(0)
 
     def why_blank(self, place: int) -> str | None:
-        if not len(self._boxes[place].scores):
-            return None
-        return _NOT_POSITIVE if self._weights[place].any() else "no masked image kept a detection"
+        return "no masked image kept a detection" if len(self._boxes[place].scores) else None
 
     def maps(self) -> list[Tensor]:
-        return list(unit_range((self._weighted / self._weights.clamp(min=1)).relu()))
+        return list(unit_range(self._weighted / self._weights.clamp(min=1)))
 
 
 class ScoreCAM(MaskingMethod):
