@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--detectors", nargs="+", choices=DETECTORS, default=DETECTORS)
     parser.add_argument("--width", type=int, default=64, help="the paper's is 256")
-    parser.add_argument("--cap", type=int, default=32, help="maps for Augmented Score-CAM")
+    parser.add_argument("--cap", type=int, default=16, help="maps for Augmented Score-CAM")
     parser.add_argument("--picture", type=Path)
     options = parser.parse_args()
     (images, targets), rows = tiles(options.data, "report"), []

@@ -270,3 +270,12 @@ def test_logits_between_0_and_1_are_not_taken_for_probabilities(ours, theirs, sq
 def test_mistakes(call, message):
     with pytest.raises(cw.SetupError, match=message):
         call(torch.rand(1, 3, 16, 16))
+
+
+def test_a_level_of_large_negative_values_does_not_blank_score_cam():
+    model = Lambda(lambda x, a, b, c: c(a(x) + 0 * b(x)), conv(3, 4), conv(3, 4), conv(4, 2))
+    model.parts[1].bias = nn.Parameter(torch.full((4,), -99.0))
+    images = torch.randn(1, 3, 16, 24)
+    both, first = (cw.cam.score_cam(model, images, name) for name in ("parts.[01]", "parts.0"))
+    assert first.max() == 1
+    assert_near(both, first, 1e-4)

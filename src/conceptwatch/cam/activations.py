@@ -63,11 +63,11 @@ class Activations:
                 first += len(level)
             yield parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        """count × maps → count × height × width."""
+    def weighted_sums(self, weights: Tensor) -> Tensor:
+        """count × maps → levels × count × height × width."""
         pairs = zip(weights.split(list(map(len, self.levels)), 1), self.levels, strict=True)
         sums = [self.frame.upsampled(torch.tensordot(own, level, 1)) for own, level in pairs]
-        return torch.stack(sums).sum(0)
+        return torch.stack(sums)
 
 
 def unit_range(maps: Tensor) -> Tensor:

@@ -109,7 +109,8 @@ class ScoreCAM(MaskingMethod):
         if self._scores:
             places = on_device(self.channels, weights.device)
             weights[:, places] = torch.cat(self._scores, 1).softmax(1).to(weights)
-        return list(unit_range(activations.weighted_sum(weights).relu()))
+        # The levels count alike. Otherwise one of large negative values would blank the others.
+        return list(unit_range(unit_range(activations.weighted_sums(weights).relu()).sum(0)))
 
 
 class AugmentedScoreCAM(ScoreCAM):
