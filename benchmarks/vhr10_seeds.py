@@ -39,7 +39,7 @@ def main() -> None:
         runs = [cw.audit(net, batches, names, concepts=False, seed=s) for s in options.seeds]
         print(f"\n{name}: {(time.perf_counter() - started) / len(runs):.0f} s a seed")
         for own in zip(*(run.verdicts for run in runs), strict=True):
-            print(f"| {own[0].name} | {cell(own)} |", flush=True)
+            print(f"| {own[0].name} | {cell(own)} | {own[0].reason} |", flush=True)
             reliances.setdefault(own[0].name, {})[name] = np.mean([v.reliance for v in own])
     for name, own in reliances.items():
         if {"fcos", "fcos-outlines"} <= own.keys():

@@ -1,5 +1,5 @@
 """One rule for each kind of operation. Importing a file here registers its rules."""
 
-from . import elementwise, mixing, products, routing
+from . import elementwise, mixing, normalising, products, routing
 
-__all__ = ["elementwise", "mixing", "products", "routing"]
+__all__ = ["elementwise", "mixing", "normalising", "products", "routing"]

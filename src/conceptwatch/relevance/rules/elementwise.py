@@ -1,4 +1,4 @@
-"""Activations and normalisation: each value keeps its relevance."""
+"""Activations and the like: each value keeps its relevance."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def times(factor: Tensor | float, batch: Tensor) -> Tensor:
 @rule_for("gelu", "silu", "mish", "hardswish", "hardtanh", "hardsigmoid", "softplus", "tanh")
 @rule_for("hardshrink", "softshrink", "clamp", "clamp_min", "clamp_max", "log_sigmoid_forward")
 @rule_for("neg", "abs", "pow", "sqrt", "rsqrt", "reciprocal", "exp", "log", "log1p", "erf", "logit")
-@rule_for("native_layer_norm", "native_group_norm", "_fused_rms_norm")
+@rule_for("_fused_rms_norm")
 def pass_through(node: Node, recipe: Recipe) -> Step:
     """For an operation whose output has the shape of its first argument, and stands for it."""
     return Scaled(node, [node.first] if varies(node.first) else [])

@@ -141,5 +141,23 @@ class Operation:
             return torch.autograd.grad(self.apply(blank), blank, batch)[0]
 
 
+@dataclass(frozen=True)
+class Centring:
+    """Each of ``groups`` equal runs of the values less its mean, and then times ``scale``."""
+
+    groups: int
+    scale: Tensor
+
+    def apply(self, batch: Tensor) -> Tensor:
+        return self._centred(batch).mul_(self.scale)
+
+    def transpose(self, batch: Tensor) -> Tensor:
+        return self._centred(batch * self.scale)
+
+    def _centred(self, batch: Tensor) -> Tensor:
+        grouped = batch.reshape(len(batch), self.groups, -1)
+        return (grouped - grouped.mean(2, keepdim=True)).reshape(batch.shape)
+
+
 #: Each has ``apply`` and ``transpose``.
-LinearMap = WeightedMap | Operation
+LinearMap = WeightedMap | Operation | Centring

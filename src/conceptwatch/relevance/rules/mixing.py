@@ -19,6 +19,7 @@ from ...tracing.tape import BATCH_NORMS, Node, value_of, varies
 from ..recipe import Recipe, Rule
 from .elementwise import Scaled, times
 from .maps import LinearMap, Operation, channels_last
+from .normalising import normalise
 from .proportional import Proportional, Split, Term, by_sign, positive_split, split, total
 from .registry import rule_for
 from .step import Step, as_divisor
@@ -119,7 +120,7 @@ def _batch_norm(node: Node, recipe: Recipe) -> Step:
     """A batch norm that follows no layer it could be folded into."""
     terms = batch_norm_terms(node)
     if terms is None:
-        return Scaled(node, [node.first])
+        return normalise(node, recipe)
     scale, shift = (term.view(-1, *[1] * (len(node.shape) - 2)) for term in terms)
     return _summation(node, [node.first], [scale], shift, recipe.rule)
 
