@@ -63,7 +63,7 @@ class RecordedLevels:
 class HookedLevels:
     """From a plain pass, which takes the host a fraction of a record's time.
 
-    ``maps`` is empty unless every output has the shape of a convolution's, and so is a map.
+    ``maps`` is empty unless every output has the form of a convolution's, and so is a map.
     """
 
     def __init__(self, model: FrozenModel, batch: Batch, requests: Sequence[Request]) -> None:
@@ -74,15 +74,15 @@ class HookedLevels:
             return
         if not all(_reads_the_image(model.modules[name]) for name in _modules(requests)):
             return
-        shapes: set[torch.Size] = set()
+        forms: set[object] = set()
         with ExitStack() as hooks:
             for each in model.modules.values():
                 if isinstance(each, nn.Conv2d):
                     hooks.enter_context(
-                        each.register_forward_hook(lambda _, __, output: shapes.add(output.shape))
+                        each.register_forward_hook(lambda _, __, output: forms.add(_form(output)))
                     )
             self.predictions, levels = self._run(batch)
-        if all(level.shape in shapes and _is_plain(level, len(batch)) for level in levels):
+        if all(_form(level) in forms and _is_plain(level, len(batch)) for level in levels):
             self.maps = dict(enumerate(levels))
         if self.maps and len(batch) > 1:
             self._compare_last_image()
@@ -115,10 +115,14 @@ def _reads_the_image(module: nn.Module) -> bool:
     return is_torchs or any(isinstance(each, nn.Conv2d) for each in module.modules())
 
 
+def _form(values: Tensor) -> tuple[object, ...]:
+    """The strides tell a cube whose channels were moved."""
+    return values.shape, values.stride()
+
+
 def _is_plain(level: Tensor, images: int) -> bool:
-    """A cube could have its channels last, and half precision comes from a model's own autocast."""
-    is_cube = len(set(level.shape[1:])) == 1
-    return len(level) == images and not is_cube and level.dtype not in HALF_PRECISION
+    """Half precision comes from a model's own autocast, which a record turns off."""
+    return len(level) == images and level.dtype not in HALF_PRECISION
 
 
 def _modules(requests: Sequence[Request]) -> list[str]:
