@@ -279,3 +279,15 @@ def test_a_level_of_large_negative_values_does_not_blank_score_cam():
     both, first = (cw.cam.score_cam(model, images, name) for name in ("parts.[01]", "parts.0"))
     assert first.max() == 1
     assert_near(both, first, 1e-4)
+
+
+def test_activated_levels_keep_their_scale_in_score_cam():
+    """A level with next to nothing in it must not be blown up."""
+    strong, faint = (nn.Sequential(conv(3, 4), nn.SiLU()) for _ in range(2))
+    strong[0].weight.data *= 20
+    faint[0].weight.data *= 1e-4
+    faint[0].bias = None
+    model = Lambda(lambda x, a, b, c: c(a(x) + b(x)) / 100, strong, faint, conv(4, 2))
+    images = torch.randn(1, 3, 16, 24)
+    both, first = (cw.cam.score_cam(model, images, name) for name in ("parts.[01]", "parts.0"))
+    assert_near(both, first, 1e-3)

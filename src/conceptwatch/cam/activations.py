@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.nn.functional import interpolate
 
 from ..batching import on_device, to_host, values_at_once
 from ..tasks.rle import Size
+
+_DIP = 0.25
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,12 @@ class Activations:
 
     levels: Sequence[Tensor]
     frame: Frame
+
+    @cached_property
+    def are_signed(self) -> bool:
+        """As a feature pyramid's maps are. Those of a SiLU or GELU only dip below zero."""
+        ends = torch.stack([torch.stack(level.aminmax()) for level in self.levels])
+        return bool(-ends[:, 0].min() > _DIP * ends[:, 1].max())
 
     def varying(self) -> list[int]:
         """The maps that are not constant."""

@@ -66,8 +66,9 @@ class CrownCAM(MaskingMethod):
     def add(self, activations: Tensor, masked: Sequence[Prediction]) -> None:
         """Equation 5. Scores are at most 2, so the softmax's terms can be added as they come."""
         masked, variance = on_host(masked), self.image.settings.variance
-        # As they are, a pyramid's signed maps cancel, and its level of the largest values prevails.
-        activations = unit_range(activations)
+        if self.image.activations.are_signed:
+            # As they are they would cancel, and the level of the largest values would prevail.
+            activations = unit_range(activations)
         for place, (label, original) in enumerate(zip(self.labels, self._boxes, strict=True)):
             least = self._least[place]
             found = [with_score(each, least) for each in self._task.final_boxes(masked, label)]
@@ -78,10 +79,12 @@ class CrownCAM(MaskingMethod):
             self._weighted[place] += weights.mul_(activations).sum(0)
 
     def why_blank(self, place: int) -> str | None:
-        return "no masked image kept a detection" if len(self._boxes[place].scores) else None
+        if not len(self._boxes[place].scores):
+            return None
+        return _NOT_POSITIVE if self._weights[place].any() else "no masked image kept a detection"
 
     def maps(self) -> list[Tensor]:
-        return list(unit_range(self._weighted / self._weights.clamp(min=1)))
+        return list(unit_range((self._weighted / self._weights.clamp(min=1)).relu()))
 
 
 class ScoreCAM(MaskingMethod):
@@ -109,8 +112,11 @@ class ScoreCAM(MaskingMethod):
         if self._scores:
             places = on_device(self.channels, weights.device)
             weights[:, places] = torch.cat(self._scores, 1).softmax(1).to(weights)
-        # The levels count alike. Otherwise one of large negative values would blank the others.
-        return list(unit_range(unit_range(activations.weighted_sums(weights).relu()).sum(0)))
+        levels = activations.weighted_sums(weights)
+        if activations.are_signed:
+            # A level of large negative values would blank the others.
+            levels = unit_range(levels.relu())
+        return list(unit_range(levels.sum(0).relu()))
 
 
 class AugmentedScoreCAM(ScoreCAM):
