@@ -65,7 +65,8 @@ def algorithm_1(detector, image, label=None):
         divergence.append(float((p[c] * (p[c] / q).log())[p[c] > 0].sum()))
     kept_z, kept_u = [], []
     scores = original["scores"] * (label is None or original["labels"] == label)
-    least = min(0.25, scores.max() / 2)
+    is_signed = min(level.min() for level in levels) < 0
+    least = min(0.25, scores.max() / 2) if is_signed else 1e-9
     original = {key: column[scores >= least] for key, column in original.items()}
     for c in np.argsort(divergence)[::-1][: len(up) // 2]:
         [masked], z = detector((scaled(up[c]) * image)[None]), torch.zeros(height, width).double()
@@ -84,14 +85,19 @@ def algorithm_1(detector, image, label=None):
                     z[row, column] = max(z[row, column], s * math.exp(-(x * x + y * y) / (2 * 0.7)))
         if z.sum() != 0:
             kept_z.append(z)
-            kept_u.append(scaled(up[c]))
+            kept_u.append(scaled(up[c]) if is_signed else up[c])
     return scaled((torch.stack(kept_z).softmax(0) * torch.stack(kept_u)).sum(0).relu())
 
 
+@pytest.mark.parametrize("is_signed", [True, False])
 @pytest.mark.parametrize(("seed", "label"), [(0, None), (1, None), (2, None), (2, 0)])
-def test_crown_cam_is_algorithm_1(seed, label):
+def test_crown_cam_is_algorithm_1(seed, label, is_signed):
     torch.manual_seed(seed)
     detector, images = Tiny(), 3 * torch.randn(1, 3, 24, 32).double()
+    if not is_signed:
+        detector.pyramid.register_forward_hook(
+            lambda _, __, out: {k: v.abs() for k, v in out.items()}
+        )
     assert_near(
         cw.cam.crown_cam(detector, images, label=label)[0],
         algorithm_1(detector, images[0], label),

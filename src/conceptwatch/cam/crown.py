@@ -36,7 +36,7 @@ def kl_divergences(activations: Activations, numbers: Sequence[int]) -> Tensor:
 
 
 def least_score(original: Detections) -> float:
-    """Of the boxes that count. Weak ones would outshine the objects with small, sharp peaks."""
+    """For signed maps, whose masks hide little. Weak boxes would outshine the objects there."""
     return min(CONFIDENT, max(original.scores.tolist(), default=0) / 2)
 
 
