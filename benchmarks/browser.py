@@ -19,7 +19,7 @@ def tensorboard(logdir, *flags):
             addresses = (re.search(r" at (http://\S+)", line) for line in server.stderr)
             yield next(filter(None, addresses))[1]
         finally:
-            server.terminate()
+            server.kill()  # It can hang on SIGTERM.
 
 
 @contextmanager
