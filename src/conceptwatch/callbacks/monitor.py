@@ -19,6 +19,7 @@ from ..board.text import tag
 from ..errors import SetupError, require_counts
 from ..isolation import isolated, private_random_state
 from ..model import FrozenModel
+from ..module_state import evaluating
 from ..network import Layers, find_network, own_layers
 from ..sampling import Sample
 from ..sampling.collector import MEMORY_GB, Collector, Groups
@@ -31,7 +32,6 @@ from ..tasks.numbering import NumberingError
 from .background import wait_for_background
 from .budget import Budget
 from .console import guard, say, warn
-from .final_weights import order_callbacks
 from .loggers import log_summaries, new_report_path, upload_report
 from .scalars import TrainerScalars
 from .trainer import (
@@ -43,6 +43,7 @@ from .trainer import (
     ranks_of,
     refuse_sharding,
     step_of,
+    validation_batches,
     weights_id,
 )
 
@@ -157,7 +158,7 @@ class Monitor(Callback, ABC):
         if stage != "predict":
             self._forget()
         self._scalars.prepare_early_stopping(trainer, self._every_n_epochs)
-        order_callbacks(trainer, monitors)
+        _order_callbacks(trainer)
         # A checkpoint's state is loaded after this.
         self.load_state_dict(self.state_dict() if trainer.global_step else {})
 
@@ -414,6 +415,39 @@ class Monitor(Callback, ABC):
         self._after_logging(trainer)
 
 
+class FinalWeights(Callback):
+    """However ``fit`` ends, has each monitor measure the weights that it ends with."""
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for monitor in _monitors_of(trainer):
+            monitor.accept_raw_weights(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        monitors = _monitors_of(trainer) if trainer.enable_validation else []
+        due = [monitor for monitor in monitors if not monitor.has_measured(trainer)]
+        for monitor in due:
+            monitor.begin()
+        # One for each sample. No step runs now, so one that may prepare images is tried out.
+        owners = {each.collector: each for each in due}
+        tried = {c: any(ranks_of(trainer).gather(c.reader.may_prepare)) for c in owners}
+        try:
+            with isolated(pl_module.device, exact=False), evaluating(pl_module.modules()):
+                for batch in validation_batches(trainer) if due else ():
+                    steps = {c: owner.step_for(trainer, *batch) for c, owner in owners.items()}
+                    for collector in filter(tried.get, owners):
+                        steps[collector].try_out(pl_module.device)
+                    for monitor in due:
+                        monitor.collect(trainer, steps[monitor.collector])
+        except Exception as error:
+            for monitor in due:
+                monitor.collector.fail(error)
+        for monitor in due:
+            monitor.finish(trainer)
+        for monitor in monitors:
+            monitor.write_page(trainer)
+            monitor.sum_up(trainer)
+
+
 def _is_first_sanity_check(trainer: Trainer) -> bool:
     return trainer.sanity_checking and not trainer.global_step
 
@@ -426,3 +460,12 @@ def _completed(monitor: Monitor, monitors: Sequence[Monitor]) -> list[Any]:
     """A monitor that was given no model, task or class names takes another's."""
     given = zip(*(each.watched for each in (monitor, *monitors)), strict=True)
     return [next((value for value in own if value is not None), None) for own in given]
+
+
+def _order_callbacks(trainer: Any) -> None:
+    """Monitors measure a validation before all other callbacks, and the final weights after them.
+
+    Weight averaging takes its weights out as a validation ends, and puts them in as ``fit`` ends.
+    """
+    others = [each for each in trainer.callbacks if not isinstance(each, Monitor | FinalWeights)]
+    trainer.callbacks = [*_monitors_of(trainer), *others, FinalWeights()]
