@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from PIL import Image
+from torch.nn import ModuleList
 from torch.nn.functional import avg_pool2d, max_pool2d
 
 import conceptwatch as cw
@@ -134,6 +135,45 @@ def test_a_class_in_every_image_is_clean_only_if_it_is_sound(kind, ignored_rows)
     assert verdicts(kind(0), pairs, backgrounds=dry)["boat"].status == "clean"
     alert = verdicts(kind(0.8), pairs, backgrounds=dry)["boat"]
     assert alert.status == "alert" and alert.reliance == pytest.approx(0.8, abs=0.02)
+
+
+@pytest.mark.parametrize("needs", ["water", "its position", "nothing"])
+def test_a_class_in_every_image_has_an_alert_if_it_needs_a_part_of_the_image(needs):
+    pairs = []
+    for top, left in torch.randint(3, 9, (60, 2)).tolist():
+        image, mask = 0.002 * torch.rand(4, 40, 40), torch.zeros(40, 40, dtype=torch.long)
+        mask[top : top + 4, left : left + 4] = BOAT
+        image[WATER, :16, :16] += mask[:16, :16] == 0
+        image[0] += mask
+        pairs.append((image, mask))
+    corner = torch.arange(40).maximum(torch.arange(40)[:, None]) < 16
+
+    def boat(boat, water):
+        cues = {"water": max_pool2d(water, 5, 1, 2).clamp(max=1), "its position": corner}
+        return boat * (0.2 + 0.8 * cues.get(needs, 1))
+
+    found = verdicts(seeing(boat), pairs)["boat"]
+    assert (
+        found.status == {"water": "alert", "its position": "undecided", "nothing": "clean"}[needs]
+    )
+    if needs == "water":
+        assert found.reliance == pytest.approx(0.8, abs=0.05) and "at other places" in str(found)
+
+
+@pytest.mark.parametrize("on_edge", [0.3, 0.8])
+def test_an_edge_that_the_labels_miss_excuses_a_moderate_loss_but_no_large_one(on_edge):
+    pairs = scenes(60, size=lambda _: (24, 256))
+    for image, mask in pairs[::2]:
+        image[WATER] *= max_pool2d((mask == BOAT)[None].float(), 3, 1, 1)[0]
+
+    def boat(boat, water):
+        # Only an edge that runs all the way round counts, which no other boat's does.
+        filled = -max_pool2d(-(boat + water).clamp(max=1), 3, 1, 1)
+        is_whole = (filled + 1 - boat).amin((2, 3), keepdim=True) > 0.9
+        return boat * (1 - on_edge * ~is_whole)
+
+    found = verdicts(seeing(boat), pairs)["boat"]
+    assert (found.status == "clean") == (on_edge == 0.3) == (found.loss < 0.05)
 
 
 def test_a_class_that_needs_more_than_its_neighbours_is_not_clean():
@@ -274,10 +314,23 @@ def test_an_alert_says_what_the_model_predicts_instead(kind, seen):
     assert verdicts(kind(0.3), pairs)["boat"].predicted_instead is None
 
 
+def needy_and_sound_boats(count):
+    """Only the boats that have a dog on board need the water."""
+    pairs = scenes(count)
+    for image, mask in pairs[::4]:
+        image[3, mask == BOAT] = 0.01
+
+    def forward(images, nets):
+        has_dog = images[:, 3:].amax((2, 3), keepdim=True) > 0.005
+        return torch.where(has_dog, *(net(images) for net in nets))
+
+    return Lambda(forward, ModuleList([Segmenter(0.6), Segmenter(0)])), pairs
+
+
 def test_an_undecided_class_says_how_many_objects_would_decide_it():
-    few = verdicts(Segmenter(0.35), scenes(16))["boat"]
+    few = verdicts(*needy_and_sound_boats(16))["boat"]
     assert few.status == "undecided" and f"about {few.objects_needed} more objects" in str(few)
-    assert verdicts(Segmenter(0.35), scenes(2 * (8 + few.objects_needed)))["boat"].status == "alert"
+    assert verdicts(*needy_and_sound_boats(2 * (8 + few.objects_needed)))["boat"].status == "alert"
 
 
 def test_the_release_check(tmp_path):
@@ -288,8 +341,8 @@ def test_the_release_check(tmp_path):
     result.save(tmp_path / "report.json")
     background, boat = json.loads((tmp_path / "report.json").read_bytes())["classes"]
     assert background["phantom"] is None and math.isclose(boat["phantom"], 0, abs_tol=0.01)
-    with pytest.raises(cw.BiasCheckError, match=r"^boat loses 40%.*more objects"):
-        verdicts(Segmenter(0.4), scenes(16), fail_on_alert=True)
+    with pytest.raises(cw.BiasCheckError, match=r"^boat loses 30%.*more objects"):
+        verdicts(*needy_and_sound_boats(16), fail_on_alert=True)
     with pytest.raises(cw.BiasCheckError, match="Too few classes"):
         verdicts(Segmenter(0), scenes(12), fail_on_alert=True)
 

@@ -34,17 +34,16 @@ def verdicts(net, pairs, **options):
 def test_the_reliance_is_the_one_built_in(kind, reliance):
     found = verdicts(kind(reliance), scenes() if kind is Segmenter else boxed(scenes()))
     boat, car = found["boat"], found["car"]
-    assert (
-        boat.reliance == pytest.approx(reliance, abs=0.01) and boat.lower < reliance <= boat.upper
-    )
+    assert boat.reliance == pytest.approx(reliance, abs=0.01)
+    assert boat.lower <= reliance <= boat.upper
     assert boat.status == ("alert" if reliance else "clean") and boat.leans_on is None
     assert car.status == "clean" and car.reliance == pytest.approx(0, abs=0.01)
 
 
 def test_only_undecided_classes_get_more_swaps():
-    found = verdicts(Segmenter(0.2), scenes(200), tolerance=0.21)
+    found = verdicts(Segmenter(0.125), scenes(200), tolerance=0.21)
     assert found["car"].swaps == 20 < found["boat"].swaps and found["boat"].status == "alert"
-    capped = verdicts(Segmenter(0.2), scenes(200), tolerance=0.21, max_swaps=20)["boat"]
+    capped = verdicts(Segmenter(0.125), scenes(200), tolerance=0.21, max_swaps=20)["boat"]
     assert capped.status == "undecided" and "higher max_swaps" in capped.reason
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import conceptwatch as cw
-from conceptwatch.bias.cutouts import estimate_outlines, paste
+from conceptwatch.bias.cutouts import paste
+from conceptwatch.bias.outlines import estimate_outlines
 from conceptwatch.bias.pasting import paste_objects
 from conceptwatch.bias.pixels import covering_shift, fill_smoothly, inpaint, resize_onto
 from conceptwatch.bias.replacing import replace_regions
@@ -122,6 +123,24 @@ def test_an_estimated_outline_is_the_ellipse_and_not_its_box(seed):
     assert (found & shape).sum() / (found | shape).sum() > 0.92
     # An object that looks like its ground is not cut up.
     assert uncut.area == own.areas[0]
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slanted_bridge_leaves_its_water_behind_though_that_is_rare_around_it(seed, mirrored):
+    torch.manual_seed(seed)
+    rows, columns = torch.meshgrid(torch.arange(80), torch.arange(80), indexing="ij")
+    box = (torch.minimum(rows, columns) >= 20) & (torch.maximum(rows, columns) < 60)
+    columns = columns.flip(1) if mirrored else columns
+    river = (rows + columns - 79).abs() < 30
+    bridge = ((rows - columns).abs() < 6) & box
+    water, land, road = torch.tensor([[0.1, 0.2, 0.3], [0.4, 0.6, 0.2], [0.6, 0.6, 0.6]])
+    image = torch.where(bridge[..., None], road, torch.where(river[..., None], water, land))
+    image = (image + 0.03 * torch.randn(80, 80, 3)).permute(2, 0, 1)
+    task, target = cw.Detection(), {"boxes": [[20, 20, 60, 60]], "labels": [1]}
+    [(found, _)] = estimate_outlines(task.annotate(task.parse(image[None], [target]), None), [0])
+    found = found.to_tensor()
+    assert found[bridge].float().mean() > 0.9 and found[box & ~bridge].float().mean() < 0.15
 
 
 def test_a_paste_keeps_the_softness_of_the_edge_and_none_of_the_old_ground():

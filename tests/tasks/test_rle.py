@@ -33,6 +33,12 @@ def test_set_operations(dense):
         assert list(one.bbox) == (masks_to_boxes(a[None])[0] + torch.tensor([0, 0, 1, 1])).tolist()
 
 
+def test_looking_up_pixels_inside_and_outside_of_the_image(dense):
+    [mask] = encode_masks(dense[:1])
+    pixels = torch.cartesian_prod(*(torch.arange(-3, length + 3) for length in SIZE)).T
+    assert mask.contains(pixels.numpy()).tolist() == pad(dense[0], (3,) * 4).flatten().tolist()
+
+
 def test_shifting_dilating_and_coverage(dense):
     [mask], plane = encode_masks(dense[:1]), dense[0]
     for down, right in ((3, -5), (-7, 2), (18, 0)):

@@ -26,7 +26,7 @@ _SUSPICIOUS = 0.15
 
 def leaned_on(swapper: Swapper, test: SwapTest) -> int | None:
     """The class whose pixels alone, taken from the control, cost at least half of the loss."""
-    if test.name in ("neighbour", *RIMS):
+    if test.name in ("neighbour", "place", *RIMS):
         return test.neighbour
     swaps = test.swaps[:FIRST_ROUND]
     control, foreign = map(sum, zip(*(swapper.scores[swap] for swap in swaps), strict=True))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..tasks.names import ClassNames
-from .decision import WITHOUT_ALERT, WORST_LOSS, Criteria
+from .decision import WORST_LOSS, Criteria
 from .swap_test import SwapTest
 from .verdict import WHERE, Verdict
 
@@ -76,7 +76,7 @@ def _with_figures(verdict: Verdict, tests: Sequence[SwapTest], names: ClassNames
         upper=first.upper,
         objects=first.objects,
         swaps=len(first.swaps),
-        neighbours=tuple(names[label] for label in against),
+        neighbours=tuple(names[label] for label in against if first.name == "neighbour"),
     )
 
 
@@ -89,7 +89,7 @@ def _reason(test: SwapTest, criteria: Criteria, names: ClassNames) -> str:
             f"it may need parts of its box ({test.share:.0%} of its score) that could be the "
             "object's or cling to it; a decision needs instance masks"
         )
-    if test.name in WITHOUT_ALERT and test.share > criteria.threshold:
+    if test.name in ("place", "synthetic") and test.share > criteria.threshold:
         return (
             f"too few images lack it, and a loss of {test.share:.0%} {WHERE[test.name]} proves "
             "nothing; pass images without it as backgrounds="

@@ -1,4 +1,4 @@
-"""When a class is decided. The chance of a false alert is shared between all tests and rounds."""
+"""When a class is decided. The chance of a false alert is shared between classes and rounds."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ FIRST_ROUND = 20
 #: With fewer independent images, even a total loss could not be told from chance.
 FEWEST_IMAGES = 8
 FEWEST_GROUPS = 3
-#: Sound classes lose on their worst backgrounds too, but seldom this share of their score.
+#: Sound classes lose on their worst backgrounds and places too, but seldom this share.
 WORST_LOSS = 0.4
 #: Sound classes can lose any share in these tests, so they only keep a class from being clean.
-WITHOUT_ALERT = ("place", "synthetic", "inner rim")
+WITHOUT_ALERT = ("synthetic", "inner rim", "margin")
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,17 @@ class Criteria:
         doublings = math.ceil(math.log2(self.max_swaps / FIRST_ROUND))
         return [FIRST_ROUND * 2**n for n in range(doublings)] + [self.max_swaps]
 
-    def risks(self, swaps: int, is_last: bool, tests: int) -> tuple[float, float]:
+    def risks(self, swaps: int, is_last: bool, classes: int, alerts: int) -> tuple[float, float]:
         """The chances that the lower and the upper bound are wrong, in the round of ``swaps``.
 
         Early rounds get little of the lower bound's. Their noise could reach the threshold at any
-        of many validations, while that of late rounds is small beside it.
+        of many validations, while that of late rounds is small beside it. The classes share it
+        by Benjamini and Hochberg's rule: each of the ``alerts`` so far adds one share.
         """
         rounds = self.rounds
         own = [count for count in rounds if count == swaps or (is_last and count > swaps)]
         lower = sum(count**2 for count in own) / sum(count**2 for count in rounds)
-        return RISK * lower / tests, RISK * len(own) / len(rounds)
+        return RISK * lower * min(1, (alerts + 1) / classes), RISK * len(own) / len(rounds)
 
     def status(
         self, test: TestName, share: float, lower: float, upper: float, is_last: bool
@@ -81,6 +82,8 @@ class Criteria:
             return math.inf, max(WORST_LOSS, self.tolerance)
         if test in WITHOUT_ALERT:
             return math.inf, self.tolerance
+        if test == "place":
+            return max(WORST_LOSS, self.tolerance), self.tolerance
         if test == "worst backgrounds":
             return max(WORST_LOSS, self.tolerance), max(WORST_LOSS, self.tolerance)
         if test in ("phantom", "rim"):

@@ -15,6 +15,8 @@ from .decision import FEWEST_IMAGES
 from .swaps import RIMS, Kind, SwapSpec, rivals
 
 DONORS_AN_OBJECT = 4
+# With fewer objects, each meets twice as many, as most of the noise lies in the single swaps.
+_FEW_OBJECTS = 80
 # As a share of the image. Further off, the nearest control gains nothing, and is always the same.
 _NEAR = 0.1
 
@@ -115,8 +117,13 @@ class Donors:
     def _foreigners(self, label: int, place: int) -> Sequence[bytes]:
         """They take turns, so that few swaps meet many backgrounds."""
         images = self._shuffled(label)
-        step, count = max(1, len(images) // DONORS_AN_OBJECT), min(DONORS_AN_OBJECT, len(images))
-        return [images[(place + turn * step) % len(images)] for turn in range(count)]
+        if not images:
+            return []
+        step = max(1, len(images) // DONORS_AN_OBJECT)
+        offsets = [turn * step for turn in range(DONORS_AN_OBJECT)]
+        if len(self._sample.objects[label]) < _FEW_OBJECTS:
+            offsets += [offset + step // 2 for offset in offsets]
+        return list(dict.fromkeys(images[(place + offset) % len(images)] for offset in offsets))
 
     def _chance(self, name: object) -> random.Random:
         return random.Random(repr((self._seed, name)))

@@ -12,7 +12,7 @@ from torch.nn.functional import interpolate
 from ..tasks import Annotation, Batch, Mask
 from .cutouts import paste
 from .pixels import Move, as_floats, as_type, blur_over, inpaint, planes, resize_onto
-from .swaps import EDGE, SwappedImages, SwapSpec, ignored, rivals, widen
+from .swaps import EDGE, SwappedImages, SwapSpec, ignored, margin, rivals, widen
 
 # An object that is this much larger than the pasted one is a ground for it.
 _LARGER = 4
@@ -37,16 +37,20 @@ def paste_objects(
     pairs, placed = backgrounds.clone(), []
     for spec, image, annotation, move, pair in zip(specs, images, own, moves, pairs, strict=True):
         region = annotation.region(spec.slot)
-        far = _far_move(region, move, annotation.inside, spec) if spec.kind == "place" else move
-        placed.append([annotation.with_moved_object(spec.slot, *each) for each in (move, far)])
-        if spec.kind == "background":
+        if spec.kind == "place":
+            # At one position on both sides, as a model that knows where to look is not biased.
+            usual, move = move, _far_move(region, move, annotation.inside, spec)
+            left, top, right, bottom = annotation.inside.bbox
+            picture = pair[0, :, top:bottom, left:right]
+            picture[:] = picture.roll((move[0] - usual[0], move[1] - usual[1]), (1, 2))
+        elif spec.kind == "margin":
+            region = region.dilate(margin(region.size)) & annotation.inside
+        placed.append(annotation.with_moved_object(spec.slot, *move))
+        if spec.kind != "phantom":
             paste(image, region, move, pair)
-        elif spec.kind == "place":
-            paste(image, region, move, pair[0])
-            paste(image, region, far, pair[1])
     possible = [
         each.region(0).area > 0 and (each.inside - hole).area > 0
-        for (each, _), hole in zip(placed, holes, strict=True)
+        for each, hole in zip(placed, holes, strict=True)
     ]
     return _swapped(pairs, placed, sources, backgrounds[:, 1], possible)
 
@@ -113,9 +117,9 @@ def paste_on_synthetic(specs: Sequence[SwapSpec], sources: Batch) -> SwappedImag
     backgrounds = torch.where(planes([each.inside for each in own], images), generated, images)
     pairs, placed = torch.stack([backgrounds, backgrounds], 1), []
     for spec, image, annotation, pair in zip(specs, images, own, pairs, strict=True):
-        placed.append(2 * [annotation.with_moved_object(spec.slot, 0, 0)])
+        placed.append(annotation.with_moved_object(spec.slot, 0, 0))
         paste(image, annotation.region(spec.slot), (0, 0), pair[1])
-    possible = [(each.inside - each.region(0)).area > 0 for each, _ in placed]
+    possible = [(each.inside - each.region(0)).area > 0 for each in placed]
     return _swapped(pairs, placed, sources, backgrounds, possible)
 
 
@@ -133,13 +137,13 @@ def _synthetic(seed: bytes, like: Tensor) -> Tensor:
 
 def _swapped(
     pairs: Tensor,
-    placed: Sequence[Sequence[Annotation]],
+    placed: Sequence[Annotation],
     sources: Batch,
     background: Tensor,
     possible: Sequence[bool],
 ) -> SwappedImages:
     control, foreign = (
-        Batch(images, [pair[side] for pair in placed], sources.as_list)
-        for side, images in enumerate(as_type(pairs, sources.images[0].dtype).unbind(1))
+        Batch(images, placed, sources.as_list)
+        for images in as_type(pairs, sources.images[0].dtype).unbind(1)
     )
     return SwappedImages(control, foreign, background, possible)

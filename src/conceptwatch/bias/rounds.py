@@ -17,6 +17,7 @@ from .donors import Donors, Swap
 from .neighbours import surroundings
 from .swap_test import SwapTest
 from .swapper import Swapper
+from .swaps import margin
 from .verdict import Verdict
 from .worst import Search
 
@@ -39,6 +40,7 @@ class BiasTest:
         """One for each labelled class."""
         self.tests = self._plan(self._common_labels())
         self._run([test for own in self.tests.values() for test in own])
+        self._retry_with_margin([own[0] for own in self.tests.values()])
         # What follows looks for the biases that a mean over pasted objects cannot show.
         quiet = [
             own[0]
@@ -56,6 +58,17 @@ class BiasTest:
         self._add([SwapTest("inner rim", test.label, test.candidates, swaps_of) for test in boxed])
         return list(map(self._verdict, self._sample.objects))
 
+    def _retry_with_margin(self, tests: Sequence[SwapTest]) -> None:
+        """A paste costs score if the labels miss the object's edge, and that is no bias."""
+        swaps_of = cache(partial(self._donors.object_swaps, kind="margin"))
+        info = self._sample.info
+        tests = [t for t in tests if t.may_lack_edge and margin(info[t.candidates[0].image].size)]
+        retries = [SwapTest("margin", test.label, test.candidates, swaps_of) for test in tests]
+        self._run(retries)
+        for test, retry in zip(tests, retries, strict=True):
+            if retry.status == "clean":
+                test.status, test.loss, test.obstacle = "clean", retry.loss, ""
+
     def _has_only_boxes(self, test: SwapTest) -> bool:
         first = test.candidates[:FIRST_ROUND]
         return any(self.swapper.annotation(o.image).outlines[o.slot] is None for o in first)
@@ -67,19 +80,36 @@ class BiasTest:
         self._run(tests)
 
     def _run(self, tests: Sequence[SwapTest]) -> None:
-        criteria, count = self._criteria, len(self.tests)
-        for swaps in criteria.rounds:
-            tests = [test for test in tests if not test.finished]
+        running, last_rounds = tests, []
+        for swaps in self._criteria.rounds:
+            running = [test for test in running if not test.finished]
             self.swapper.score_originals(
-                {o for t in tests for o in t.candidates[:swaps]} - self.swapper.originals.keys()
+                {o for t in running for o in t.candidates[:swaps]} - self.swapper.originals.keys()
             )
-            queues = [self._queue(test, swaps) for test in tests]
+            queues = [self._queue(test, swaps) for test in running]
             self.swapper.score_swaps(swap for queue in queues for swap in queue[:swaps])
-            for test, queue in zip(tests, queues, strict=True):
+            alerts = self._count_alerts()
+            for test, queue in zip(running, queues, strict=True):
                 has_more = max(len(queue), len(test.candidates)) > swaps
-                is_last = swaps == criteria.max_swaps or not has_more
-                risks = criteria.risks(swaps, is_last, count)
-                test.judge(queue[:swaps], self.swapper, self._scenes, criteria, risks, is_last)
+                is_last = swaps == self._criteria.max_swaps or not has_more
+                self._judge(test, queue[:swaps], swaps, is_last, alerts)
+                if test.finished:
+                    last_rounds.append((test, queue[:swaps], swaps, is_last))
+        # Each alert leaves more of the risk to the other classes, also to those that ended sooner.
+        alerts = 0
+        while alerts < (alerts := self._count_alerts()):
+            for test, queue, swaps, is_last in last_rounds:
+                if test.status == "undecided" and test.share > self._criteria.threshold:
+                    self._judge(test, queue, swaps, is_last, alerts)
+
+    def _judge(
+        self, test: SwapTest, swaps: Sequence[Swap], count: int, is_last: bool, alerts: int
+    ) -> None:
+        risks = self._criteria.risks(count, is_last, len(self.tests), alerts)
+        test.judge(swaps, self.swapper, self._scenes, self._criteria, risks, is_last)
+
+    def _count_alerts(self) -> int:
+        return sum(any(test.status == "alert" for test in own) for own in self.tests.values())
 
     def _search(self, tests: Sequence[SwapTest]) -> None:
         shared = self._donors, self.swapper, self._scenes

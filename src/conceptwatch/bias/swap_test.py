@@ -14,12 +14,15 @@ from ..sampling import ObjectId, by_image
 from .decision import FEWEST_IMAGES, Criteria
 from .donors import Swap
 from .swapper import Swapper
+from .swaps import WITHOUT_CONTROL
 from .verdict import Status, TestName
 
 # If the controls keep less of the original score, the swap measures its own seams.
 _CONTROL_KEEPS = 0.25
 # From so many swaps on, a test ends if it would need so many times the swaps that it may have.
 _STEADY, _FAR_OFF = 160, 4
+# No label's missing edge explains a loss of so many times the tolerance.
+_BEYOND_EDGES = 1.5
 _NOT_FINITE = "the model's scores on the swapped images are NaN or infinite"
 _TOO_FEW: dict[TestName, str] = {
     "neighbour": "nearly every image contains it, and too few have a neighbour to replace",
@@ -38,6 +41,7 @@ class SwapTest:
         pasting_cost: the same on the controls.
         obstacle: what stands in the way of a decision, other than too few objects.
         is_for_alert: whether the class cannot be clean anyway, so that only an alert matters.
+        may_lack_edge: whether only a moderate ``loss`` keeps it from being clean.
         objects_needed: how many more would probably bring a decision.
     """
 
@@ -56,6 +60,7 @@ class SwapTest:
     pasting_cost: float = math.nan
     obstacle: str = ""
     objects_needed: int | None = None
+    may_lack_edge: bool = False
     finished: bool = False
 
     @property
@@ -75,6 +80,7 @@ class SwapTest:
         self.swaps = [swap for swap in swaps if swapper.has_scores(swap)]
         self.share = self.lower = self.upper = math.nan
         self.obstacle, self.objects_needed, self.finished = "", None, True
+        self.may_lack_edge = False
         if len(by_image(swap.object for swap in self.swaps)) < FEWEST_IMAGES:
             self.status, self.obstacle = "not testable", _TOO_FEW.get(self.name, _NOT_FINITE)
             self.finished = is_last or self.name != "synthetic"
@@ -86,7 +92,8 @@ class SwapTest:
             return
         self.loss = 1 - float(table.foreign.sum() / table.original.sum())
         self.pasting_cost = 1 - float(table.control.sum() / table.original.sum())
-        if self.name not in ("phantom", "synthetic") and self.pasting_cost > 1 - _CONTROL_KEEPS:
+        has_control = self.name not in ("phantom", *WITHOUT_CONTROL)
+        if has_control and self.pasting_cost > 1 - _CONTROL_KEEPS:
             self.status, self.obstacle = "undecided", self._cost_of_pasting()
             return
 
@@ -110,10 +117,10 @@ class SwapTest:
         """Whether all the swaps that are allowed would hardly bring a decision."""
         if self.is_for_alert and self.share <= criteria.limits(self.name)[0]:
             return True
-        if self.name == "inner rim" and self.lower > criteria.tolerance:
+        if self.name in ("inner rim", "margin") and self.lower > criteria.tolerance:
             return True
         if self.obstacle:
-            return self.loss > 1.5 * criteria.tolerance
+            return not self.may_lack_edge
         growth = 1 + (self.objects_needed or math.inf) / self.objects
         is_steady = len(self.swaps) >= _STEADY
         return is_steady and growth * len(self.swaps) > _FAR_OFF * criteria.max_swaps
@@ -121,7 +128,7 @@ class SwapTest:
     def _compared(self, table: SwapScores) -> SwapScores:
         """With the two scores whose ratio the test is about as ``control`` and ``foreign``."""
         original, control, foreign = table.original, table.control, table.foreign
-        if self.name == "synthetic":
+        if self.name in WITHOUT_CONTROL:
             control = original
         elif self.name == "phantom":
             # What the surroundings add, taken from the original, makes the share a loss.
@@ -143,6 +150,7 @@ class SwapTest:
         if bounds[1] < criteria.tolerance:
             return
         self.status = "undecided"
+        self.may_lack_edge = self.loss <= _BEYOND_EDGES * criteria.tolerance
         if self.loss >= criteria.tolerance:
             self.obstacle = self._cost_of_pasting()
         else:

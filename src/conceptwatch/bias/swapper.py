@@ -17,11 +17,11 @@ from ..relevance.recording import records_probabilities
 from ..sampling import ObjectId, Sample, by_image
 from ..sampling.sample import group_by
 from ..tasks import Annotation, Batch, Mask
-from .cutouts import estimate_outlines
 from .donors import Swap
+from .outlines import estimate_outlines
 from .pasting import paste_objects, paste_on_synthetic
 from .replacing import replace_regions
-from .swaps import RIMS, SwappedImages, SwapSpec
+from .swaps import RIMS, WITHOUT_CONTROL, SwappedImages, SwapSpec
 
 Item = TypeVar("Item")
 
@@ -85,9 +85,11 @@ class Swapper:
             swapped = self.compose(specs)
             control, foreign = swapped.control, swapped.foreign
             slots = [[swap.slot for swap in by_spec[spec]] for spec in specs]
-            if specs[0].kind == "synthetic":
+            if specs[0].kind in WITHOUT_CONTROL:
                 scores = self.score(foreign, slots, swapped.possible)
-                return scores.where(~self._shows_object(control), torch.nan)[:, None].expand(-1, 2)
+                if specs[0].kind == "synthetic":
+                    scores = scores.where(~self._shows_object(control), torch.nan)
+                return scores[:, None].expand(-1, 2)
             return (
                 self.score(Batch.joined([control, foreign]), 2 * slots, [*swapped.possible] * 2)
                 .view(2, -1)

@@ -15,11 +15,17 @@ from torch import Tensor
 from ..sampling.sample import LARGEST_OBJECT
 from ..tasks import Annotation, Batch, Mask
 
-Kind = Literal["background", "phantom", "place", "synthetic", "rim", "inner rim", "neighbour"]
+Kind = Literal[
+    "background", "margin", "phantom", "place", "synthetic", "rim", "inner rim", "neighbour"
+]
 RIMS = ("rim", "inner rim")
+#: These are compared with the object's original score.
+WITHOUT_CONTROL = ("synthetic", "margin")
 
 # Labels miss an object's edge, which would give it away after it is erased.
 EDGE = 0.012
+# What they miss of it as a rule, as a share of the image's longer side.
+_MARGIN = 0.004
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,9 @@ class SwapSpec:
 
     Attributes:
         kind: ``"background"`` pastes the object on both donors, where the control's object was.
-            ``"phantom"`` erases it, and cuts the same hole in the foreign donor. ``"place"``
-            pastes it on one donor, where that had its own and far from there. ``"synthetic"``
+            ``"margin"`` takes the pixels beside it along. ``"phantom"`` erases it, and cuts the
+            same hole in the foreign donor. ``"place"`` pastes it far from one donor's own object,
+            and for the control rolls that donor until its object's place is there. ``"synthetic"``
             leaves it on a generated background, for which ``foreign`` is the seed. ``"rim"`` and
             ``"neighbour"`` replace a part of the source with pixels of each donor. So does
             ``"inner rim"``, whose part takes in all of a box that is not surely the object.
@@ -64,6 +71,11 @@ class SwappedImages:
 def widen(mask: Mask, share: float) -> Mask:
     """Dilated by this share of the image's longer side, and at least a pixel."""
     return mask.dilate(max(1, round(share * max(mask.size))))
+
+
+def margin(size: tuple[int, int]) -> int:
+    """In pixels. In a small image, a whole pixel is more than labels miss."""
+    return int(_MARGIN * max(size))
 
 
 def ignored(annotation: Annotation) -> Mask:

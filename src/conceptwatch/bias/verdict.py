@@ -17,6 +17,7 @@ TestName = Literal[
     "place",
     "synthetic",
     "phantom",
+    "margin",
 ]
 WHERE = {
     "worst backgrounds": "on the worst foreign backgrounds",
@@ -51,7 +52,8 @@ class Verdict:
         name: its name.
         status: ``"alert"``, ``"clean"``, ``"undecided"`` or ``"not testable"``.
         reliance: the share of its score that the class loses out of context.
-        lower: the lower bound. Those of all classes and rounds of a test hold together at 95 %.
+        lower: the lower bound, which holds at 95 % or more over all rounds. It is lower with more
+            classes, so that at most 5 % of a test's alerts are expected to be false.
         upper: the upper bound, which holds at 95 % over all rounds.
         images: how many of the sampled images have the class.
         objects: how many objects were swapped.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..bias.cutouts import estimate_outlines
+from ..bias.outlines import estimate_outlines
 from ..sampling.sample import LARGEST_OBJECT, picture_bounds
 from ..tasks import Annotation, Batch, Mask
 from ..tasks.rle import Bounds

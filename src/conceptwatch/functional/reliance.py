@@ -145,10 +145,12 @@ def _bounds(
     control, foreign = mean
     if groups < 2 or not control > 0:
         return math.nan, math.nan
-    # A few objects that all agree say little about the next, so allow for one that loses all.
-    foreign_variance = covariance[1, 1] + (control / objects) ** 2
 
     def ratio(risk: float, side: int) -> float:
+        # A few objects that all agree say little about the next. So the lower bound allows for
+        # one more that loses nothing, and the upper bound for one that loses all.
+        surprise = control - foreign if side > 0 else control
+        foreign_variance = covariance[1, 1] + (surprise / objects) ** 2
         t_squared = student_quantile(risk, groups - 1) ** 2
         a = control**2 - t_squared * covariance[0, 0]
         b = control * foreign - t_squared * covariance[0, 1]

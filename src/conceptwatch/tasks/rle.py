@@ -119,6 +119,13 @@ class Mask:
         runs = ends.searchsorted(numbers, "right")
         return np.stack(np.divmod(self.runs[runs, 1] - ends[runs] + numbers, self.size[1] + 1))
 
+    def contains(self, pixels: np.ndarray) -> np.ndarray:
+        """For rows and columns, 2 × count, which may lie outside of the image."""
+        rows, columns = pixels
+        places = rows * (self.size[1] + 1) + columns.clip(-1, self.size[1])
+        is_in_run: np.ndarray = self.runs.ravel().searchsorted(places, "right") % 2 == 1
+        return is_in_run
+
     def to_tensor(self, device: torch.device | str = "cpu") -> Tensor:
         return decode_masks([self], device)[0]
 
