@@ -57,13 +57,14 @@ class CocoFolder(Dataset):
             "labels": torch.tensor([self.labels[a["category_id"]] for a in annotations]).long(),
         }
         instances = self.folder / "instances" / Path(entry["file_name"]).with_suffix(".png")
+        masks = []
         if annotations and instances.exists():
             numbers = np.array(Image.open(instances))
-            masks = np.stack([numbers == a["instance"] for a in annotations])
-            target["masks"] = tv_tensors.Mask(masks.astype(np.uint8))
-        elif annotations and all(map(_has_polygons, annotations)):
-            masks = np.stack([outline(a, image.size) for a in annotations])
-            target["masks"] = tv_tensors.Mask(masks.astype(np.uint8))
+            masks = [numbers == a["instance"] for a in annotations]
+        elif all(map(_has_polygons, annotations)):
+            masks = [outline(a, image.size) for a in annotations]
+        if masks:
+            target["masks"] = tv_tensors.Mask(np.stack(masks).astype(np.uint8))
         return self.transform(image, target)
 
 

@@ -29,11 +29,11 @@ WIDTH = 128
 
 
 class Detector(lightning.LightningModule):
-    def __init__(self, classes: int, size: int, pretrained: bool = True):
+    def __init__(self, classes: int, size: int):
         super().__init__()
         self.save_hyperparameters("classes", "size")
         body = resnet18()
-        body.load_state_dict(timm.create_model("resnet18.a1_in1k", pretrained).state_dict())
+        body.load_state_dict(timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict())
         levels = {"layer2": "0", "layer3": "1", "layer4": "2"}
         backbone = BackboneWithFPN(
             body, levels, [128, 256, 512], WIDTH, LastLevelP6P7(WIDTH, WIDTH)

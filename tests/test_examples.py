@@ -74,7 +74,7 @@ def test_training_a_detector_on_a_coco_folder(data, tmp_path, monkeypatch):
         few = labels | {"images": labels["images"][:4]}
         (tmp_path / part / "annotations.json").write_text(json.dumps(few))
     build = train_detector.timm.create_model
-    monkeypatch.setattr(train_detector.timm, "create_model", lambda name, _: build(name))
+    monkeypatch.setattr(train_detector.timm, "create_model", lambda name, **_: build(name))
     train_detector.main(["--data", str(tmp_path), "--size", "64", "--epochs", "3"])
     [checkpoint] = tmp_path.glob("runs/detector/version_0/checkpoints/*.ckpt")
     assert train_detector.Detector.load_from_checkpoint(checkpoint).hparams.classes == 10

@@ -40,3 +40,14 @@ def test_a_list_of_images_for_a_model_that_takes_a_tensor(net):
     for task in (None, cw.Segmentation()):
         cams = cw.cam.score_cam(net, images, "2", task=task)
         assert_near(cams[1], cw.cam.score_cam(net, images[1][None], "2")[0], 1e-5)
+
+
+def test_the_error_of_a_model_that_takes_a_list_is_not_hidden_by_the_try_with_a_tensor():
+    class Broken(nn.Conv2d):
+        def forward(self, images):
+            if not isinstance(images, list):
+                raise ValueError("wants a list")
+            return self.misspelt(images)
+
+    with pytest.raises(cw.SetupError, match=r"misspelt.*as one tensor.*wants a list"):
+        cw.explain(Broken(3, 3, 1), [torch.rand(3, 8, 8)], [torch.ones(8, 8, dtype=torch.long)])

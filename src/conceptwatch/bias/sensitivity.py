@@ -87,7 +87,7 @@ def class_sensitivities(
     """By label and layer, over these objects. ``explainer`` must keep its records for replays."""
 
     def work(trace: Trace, matches: Matches) -> dict[ObjectId, dict[str, Tensor]]:
-        seeds = [(int.from_bytes(o.image[:6], "big") + o.slot + seed) % 2**63 for o in matches]
+        seeds = [each.seed(seed) for each in matches]
         tables = values_on_host(_perturbed_relevance(explainer, trace, [*matches.values()], seeds))
         rows = ({k: v[n, None].clone() for k, v in tables.items()} for n in range(len(matches)))
         return dict(zip(matches, rows, strict=True))

@@ -57,8 +57,7 @@ class CrownCAM(MaskingMethod):
             )
         self._task = image.model.task
         found = [self._task.final_boxes([image.prediction], label)[0] for label in labels]
-        self._is_signed = image.activations.are_signed
-        self._least = [least_score(own) if self._is_signed else 0.0 for own in found]
+        self._least = [least_score(own) if image.activations.are_signed else 0.0 for own in found]
         self._boxes = list(map(with_score, found, self._least))
         self._weighted, self._weights = image.blank_map.repeat(2, len(labels), 1, 1)
         if any(len(found.scores) for found in self._boxes):
@@ -67,7 +66,7 @@ class CrownCAM(MaskingMethod):
     def add(self, activations: Tensor, masked: Sequence[Prediction]) -> None:
         """Equation 5. Scores are at most 2, so the softmax's terms can be added as they come."""
         masked, variance = on_host(masked), self.image.settings.variance
-        if self._is_signed:
+        if self.image.activations.are_signed:
             # As they are they would cancel, and the level of the largest values would prevail.
             activations = unit_range(activations)
         for place, (label, original) in enumerate(zip(self.labels, self._boxes, strict=True)):

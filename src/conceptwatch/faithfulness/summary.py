@@ -78,7 +78,7 @@ def measure_faithfulness(
         def ranked_by(
             ranking: Ranking | Rule, own: Sequence[ObjectId], draw: int = 0
         ) -> dict[str, Tensor]:
-            seeds = [int.from_bytes(each.image[:6], "big") + 2 * each.slot + draw for each in own]
+            seeds = [each.seed(draw) for each in own]
             return attributions(ranking, trace, [matches[each] for each in own], seeds)
 
         ranked, own = ranked_by(ranking, [*matches]), [each for each in matches if each in flipped]

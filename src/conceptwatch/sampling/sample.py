@@ -32,6 +32,10 @@ class ObjectId(NamedTuple):
     slot: int
     label: int
 
+    def seed(self, draw: int) -> int:
+        """The same in whatever batch, and on whatever rank, the object is."""
+        return (int.from_bytes(self.image[:6], "big") + 2 * self.slot + draw) % 2**63
+
 
 @dataclass(frozen=True, eq=False)
 class ImageInfo:

@@ -6,7 +6,7 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -87,7 +87,7 @@ class Task(ABC):
 
     def run(self, model: nn.Module, images: Tensor, batch: Batch) -> Any:
         """The model's output for ``images`` (N × C × H × W), which stand for the batch's own."""
-        given = list(images) if batch.as_list else images
+        given, failures = list(images) if batch.as_list else images, []
         try:
             if self.forward is not None:
                 return self.forward(model, given)
@@ -98,14 +98,17 @@ class Task(ABC):
             call = partial(model, **_further_arguments(model, inside))
             if own is None and batch.as_list:
                 # A list may only be there because the sizes differ, for a model that takes none.
-                with suppress(TypeError, AttributeError):
+                try:
                     return call(given)
+                except (TypeError, AttributeError) as error:
+                    failures.append(f"{error!r}, and on them as one tensor")
             return call(images if own is None else own)
         except (SetupError, torch.OutOfMemoryError):
             raise
         except Exception as error:
+            reasons = ": ".join([describe(given), *failures, repr(error)])
             raise SetupError(
-                f"The model failed on the images {describe(given)}: {error!r}. If your step "
+                f"The model failed on the images {reasons}. If your step "
                 f"prepares the images or passes more arguments, do the same in "
                 f"task=cw.{type(self).__name__}(forward=lambda model, images: ...). The model is "
                 f"a {type(model).__name__}, and a monitor's model= can name another part."
