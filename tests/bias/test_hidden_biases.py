@@ -145,6 +145,7 @@ def test_a_class_in_every_image_has_an_alert_if_it_needs_a_part_of_the_image(nee
         mask[top : top + 4, left : left + 4] = BOAT
         image[WATER, :16, :16] += mask[:16, :16] == 0
         image[0] += mask
+        image[3] += 0.3 * torch.rand(()) * (mask == 0)
         pairs.append((image, mask))
     corner = torch.arange(40).maximum(torch.arange(40)[:, None]) < 16
 
@@ -160,9 +161,23 @@ def test_a_class_in_every_image_has_an_alert_if_it_needs_a_part_of_the_image(nee
         assert found.reliance == pytest.approx(0.8, abs=0.05) and "at other places" in str(found)
 
 
-@pytest.mark.parametrize("on_edge", [0.3, 0.8])
-def test_an_edge_that_the_labels_miss_excuses_a_moderate_loss_but_no_large_one(on_edge):
-    pairs = scenes(60, size=lambda _: (24, 256))
+@pytest.mark.parametrize("blank", [0.0, -2.0])
+def test_the_blank_around_a_field_of_view_is_no_place(blank):
+    pairs, rows, columns = [], *torch.meshgrid(torch.arange(40), torch.arange(40), indexing="ij")
+    in_view = torch.hypot(rows - 19.5, columns - 19.5) < 14
+    for top, left in torch.randint(15, 22, (60, 2)).tolist():
+        image, mask = 0.002 * torch.rand(4, 40, 40), torch.zeros(40, 40, dtype=torch.long)
+        mask[top : top + 4, left : left + 4] = BOAT
+        image[0] += mask
+        image[WATER] = torch.where(in_view, 0.5 + 0.5 * torch.rand(40, 40), blank)
+        pairs.append((image, mask))
+    net = seeing(lambda boat, water: boat * (avg_pool2d(water, 9, 1, 4) > 0.4))
+    assert verdicts(net, pairs)["boat"].status == "undecided"
+
+
+@pytest.mark.parametrize(("on_edge", "width"), [(0.2, 256), (0.2, 240), (0.3, 256)])
+def test_an_edge_that_the_labels_miss_excuses_only_a_loss_under_the_tolerance(on_edge, width):
+    pairs = scenes(40, size=lambda _: (24, width))
     for image, mask in pairs[::2]:
         image[WATER] *= max_pool2d((mask == BOAT)[None].float(), 3, 1, 1)[0]
 
@@ -173,7 +188,9 @@ def test_an_edge_that_the_labels_miss_excuses_a_moderate_loss_but_no_large_one(o
         return boat * (1 - on_edge * ~is_whole)
 
     found = verdicts(seeing(boat), pairs)["boat"]
-    assert (found.status == "clean") == (on_edge == 0.3) == (found.loss < 0.05)
+    assert found.loss == pytest.approx(on_edge, abs=0.02)
+    # In the narrower image the margin is less than a pixel.
+    assert (found.status == "clean") == ((on_edge, width) == (0.2, 256))
 
 
 def test_a_class_that_needs_more_than_its_neighbours_is_not_clean():
@@ -357,3 +374,12 @@ def test_a_common_cue_is_found_for_a_class_whose_scores_are_noisy(seed):
         image[WATER, mask == 0] = 0.0 if lacks_water else level
     boat = verdicts(Segmenter(1.0), pairs, seed=seed)["boat"]
     assert (boat.status, boat.test) == ("alert", "worst backgrounds") and boat.reliance > 0.9
+
+
+def test_the_default_dtype_does_not_change_a_verdict():
+    net, pairs = Detector(0.6), boxed(scenes())
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert verdicts(net, pairs)["boat"].reliance == pytest.approx(0.6, abs=0.01)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -138,7 +138,9 @@ def test_a_slanted_bridge_leaves_its_water_behind_though_that_is_rare_around_it(
     image = torch.where(bridge[..., None], road, torch.where(river[..., None], water, land))
     image = (image + 0.03 * torch.randn(80, 80, 3)).permute(2, 0, 1)
     task, target = cw.Detection(), {"boxes": [[20, 20, 60, 60]], "labels": [1]}
-    [(found, _)] = estimate_outlines(task.annotate(task.parse(image[None], [target]), None), [0])
+    batch = task.annotate(task.parse(image[None], [target]), None)
+    with torch.autocast("cpu", enabled=seed == 0):
+        [(found, _)] = estimate_outlines(batch, [0])
     found = found.to_tensor()
     assert found[bridge].float().mean() > 0.9 and found[box & ~bridge].float().mean() < 0.15
 

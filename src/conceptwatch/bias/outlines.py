@@ -50,7 +50,8 @@ def estimate_outlines(batch: Batch, slots: Sequence[int]) -> list[tuple[Mask, Ma
     grounds = [own.inside - own.region_of([own.labels[slot]]) for own, slot in pairs]
     probes = list(map(_probes, boxes, grounds))
     colours = to_host(list(map(_colours, batch.images, probes)))
-    return list(map(_outlines, colours, probes, boxes, grounds))
+    with torch.autocast("cpu", enabled=False):
+        return list(map(_outlines, colours, probes, boxes, grounds))
 
 
 def _grid(box: Mask) -> tuple[int, int]:

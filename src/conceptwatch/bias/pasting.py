@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from ..batching import to_host
 from ..tasks import Annotation, Batch, Mask
 from .cutouts import paste
 from .pixels import Move, as_floats, as_type, blur_over, inpaint, planes, resize_onto
+from .places import far_move, is_in_view
 from .swaps import EDGE, SwappedImages, SwapSpec, ignored, margin, rivals, widen
 
 # An object that is this much larger than the pasted one is a ground for it.
@@ -39,7 +41,7 @@ def paste_objects(
         region = annotation.region(spec.slot)
         if spec.kind == "place":
             # At one position on both sides, as a model that knows where to look is not biased.
-            usual, move = move, _far_move(region, move, annotation.inside, spec)
+            usual, move = move, far_move(region, move, annotation.inside, spec)
             left, top, right, bottom = annotation.inside.bbox
             picture = pair[0, :, top:bottom, left:right]
             picture[:] = picture.roll((move[0] - usual[0], move[1] - usual[1]), (1, 2))
@@ -52,6 +54,11 @@ def paste_objects(
         each.region(0).area > 0 and (each.inside - hole).area > 0
         for each, hole in zip(placed, holes, strict=True)
     ]
+    if specs[0].kind == "place":
+        in_view = to_host(list(map(is_in_view, images, donors.chunk(2, 1)[1], placed)))
+        possible = [
+            is_possible and bool(seen) for is_possible, seen in zip(possible, in_view, strict=True)
+        ]
     return _swapped(pairs, placed, sources, backgrounds[:, 1], possible)
 
 
@@ -94,20 +101,6 @@ def _move(region: Mask, place: Mask, inside: Mask) -> Move:
         for i in (0, 1)
     )
     return down, right
-
-
-def _far_move(region: Mask, move: Move, inside: Mask, spec: SwapSpec) -> Move:
-    """On from ``move`` by half the room that the region has: across, down, or both."""
-    own, frame = region.bbox, inside.bbox
-    steps = random.Random(spec.source + spec.control).choice([(1, 0), (0, 1), (1, 1)])
-    far = []
-    for axis, start, step in zip((1, 0), move, steps, strict=True):
-        least, room = (
-            frame[axis] - own[axis],
-            frame[axis + 2] - frame[axis] - own[axis + 2] + own[axis],
-        )
-        far.append(least + (start - least + step * (room + 1) // 2) % max(1, room + 1))
-    return far[0], far[1]
 
 
 def paste_on_synthetic(specs: Sequence[SwapSpec], sources: Batch) -> SwappedImages:

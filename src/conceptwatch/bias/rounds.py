@@ -61,14 +61,13 @@ class BiasTest:
     def _retry_with_margin(self, tests: Sequence[SwapTest]) -> None:
         """A paste costs score if the labels miss the object's edge, and that is no bias."""
         swaps_of = cache(partial(self._donors.object_swaps, kind="margin"))
-        info, threshold = self._sample.info, self._criteria.threshold
-        tests = [t for t in tests if t.may_lack_edge and t.share <= threshold]
-        tests = [t for t in tests if margin(info[t.candidates[0].image].size)]
+        info = self._sample.info
+        tests = [t for t in tests if t.may_lack_edge and margin(info[t.candidates[0].image].size)]
         retries = [SwapTest("margin", test.label, test.candidates, swaps_of) for test in tests]
         self._run(retries)
         for test, retry in zip(tests, retries, strict=True):
             if retry.status == "clean":
-                test.status, test.loss, test.obstacle = "clean", retry.loss, ""
+                test.status = "clean"
 
     def _has_only_boxes(self, test: SwapTest) -> bool:
         first = test.candidates[:FIRST_ROUND]

@@ -39,7 +39,7 @@ def object_chances(colours: Tensor, is_known: Tensor) -> Tensor:
     information = _information(shapes[:, is_known.flatten()], colours[:, is_known].T)
     if information.max() < _BY_CHANCE:
         # An object that looks like its ground would be cut up at random.
-        return torch.ones(CELLS, CELLS)
+        return colours.new_ones(CELLS, CELLS)
     along_edges, areas = edges @ _edge_directions(colours), shapes.sum(1) / CELLS**2
     odds = _PER_NAT * information + _PER_EDGE * along_edges + _PER_AREA * areas
     return (odds.softmax(0) @ shapes).view_as(is_known)[MARGIN:-MARGIN, MARGIN:-MARGIN]
@@ -47,7 +47,7 @@ def object_chances(colours: Tensor, is_known: Tensor) -> Tensor:
 
 def _information(shapes: Tensor, colours: Tensor) -> Tensor:
     """The mutual information between a cell's colour and its being in the shape."""
-    centres = colours[torch.linspace(0, len(colours) - 1, _BINS).long()]
+    centres = colours[np.linspace(0, len(colours) - 1, _BINS).astype(int)]
     # Clamped, as subnormal numbers make a CPU slow.
     bins = (torch.cdist(colours, centres) / _BANDWIDTH).square().div(-2).clamp(min=-30).softmax(1)
     inside, total = shapes @ bins, bins.sum(0)

@@ -21,8 +21,6 @@ from .verdict import Status, TestName
 _CONTROL_KEEPS = 0.25
 # From so many swaps on, a test ends if it would need so many times the swaps that it may have.
 _STEADY, _FAR_OFF = 160, 4
-# No label's missing edge explains a loss of so many times the tolerance.
-_BEYOND_EDGES = 1.5
 _NOT_FINITE = "the model's scores on the swapped images are NaN or infinite"
 _TOO_FEW: dict[TestName, str] = {
     "neighbour": "nearly every image contains it, and too few have a neighbour to replace",
@@ -41,7 +39,7 @@ class SwapTest:
         pasting_cost: the same on the controls.
         obstacle: what stands in the way of a decision, other than too few objects.
         is_for_alert: whether the class cannot be clean anyway, so that only an alert matters.
-        may_lack_edge: whether only a moderate ``loss`` keeps it from being clean.
+        may_lack_edge: whether only the upper bound of ``loss`` keeps it from being clean.
         objects_needed: how many more would probably bring a decision.
     """
 
@@ -120,7 +118,7 @@ class SwapTest:
         if self.name in ("inner rim", "margin") and self.lower > criteria.tolerance:
             return True
         if self.obstacle:
-            return not self.may_lack_edge
+            return self.loss > 1.5 * criteria.tolerance
         growth = 1 + (self.objects_needed or math.inf) / self.objects
         is_steady = len(self.swaps) >= _STEADY
         return is_steady and growth * len(self.swaps) > _FAR_OFF * criteria.max_swaps
@@ -150,10 +148,10 @@ class SwapTest:
         if bounds[1] < criteria.tolerance:
             return
         self.status = "undecided"
-        self.may_lack_edge = self.loss <= _BEYOND_EDGES * criteria.tolerance
         if self.loss >= criteria.tolerance:
             self.obstacle = self._cost_of_pasting()
         else:
+            self.may_lack_edge = self.share <= criteria.threshold
             self._need(((bounds[1] - self.loss) / (criteria.tolerance - self.loss)) ** 2)
 
     def _need(self, growth: float) -> None:

@@ -53,7 +53,7 @@ class Verdict:
         status: ``"alert"``, ``"clean"``, ``"undecided"`` or ``"not testable"``.
         reliance: the share of its score that the class loses out of context.
         lower: the lower bound, which holds at 95 % or more over all rounds. It is lower with more
-            classes, so that at most 5 % of a test's alerts are expected to be false.
+            classes, so that a test's false alerts are expected to be at most 5 % of all alerts.
         upper: the upper bound, which holds at 95 % over all rounds.
         images: how many of the sampled images have the class.
         objects: how many objects were swapped.

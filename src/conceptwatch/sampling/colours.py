@@ -72,7 +72,7 @@ def colours_of(images: Iterable[Tensor], bands: Bands | None = None) -> Colours:
     """
     thinned = (each.flatten(1)[:, :: 1 + each[0].numel() // 10_000, None] for each in images)
     pixels = torch.cat([three_channels(each, bands)[..., 0] for each in thinned], 1).cpu()
-    low, high = pixels.quantile(torch.tensor([0.001, 0.999]), 1)
+    low, high = pixels.quantile(pixels.new_tensor([0.001, 0.999]), 1)
     for mean, deviation in map(torch.tensor, _USUAL):
         darkest, lightest = (low * deviation + mean).min(), (high * deviation + mean).max()
         if darkest > -0.02 and 0.2 < lightest < 1.02:
