@@ -101,6 +101,7 @@ def _reason(test: SwapTest, criteria: Criteria, names: ClassNames) -> str:
     }.get(test.name, "")
     needed = test.objects_needed or math.inf
     more = f"about {needed} more" if needed <= _MANY else f"over {_MANY:,} more"
+    objects = "object" if needed == 1 else "objects"
     is_capped = test.objects + needed > criteria.max_swaps // 2
     capped = " and a higher max_swaps" if is_capped else ""
-    return f"{doubt}a decision needs {more} objects{capped}"
+    return f"{doubt}a decision needs {more} {objects}{capped}"

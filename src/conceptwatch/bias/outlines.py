@@ -13,7 +13,7 @@ from torch.nn.functional import interpolate
 from ..batching import on_device, to_host
 from ..tasks import Batch, Mask
 from ..tasks.rle import encode_masks
-from .shapes import CELLS, MARGIN, MIDDLES, object_chances
+from .shapes import BOX, CELLS, MIDDLES, object_chances
 
 # A box is compared with a ring of this share around it.
 _RING = 0.15
@@ -126,7 +126,7 @@ def _commonness(colours: Sequence[Tensor]) -> Tensor:
 
 def _chances(colours: Tensor, is_ground: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
     is_known = torch.from_numpy(is_ground).view(len(MIDDLES), -1)
-    is_known[MARGIN:-MARGIN, MARGIN:-MARGIN] = True
+    is_known[BOX] = True
     chances = object_chances(colours.T.unflatten(1, is_known.shape), is_known)
     return interpolate(chances[None, None], grid, mode="area")[0, 0].numpy()
 

@@ -16,6 +16,7 @@ from torch.nn.functional import avg_pool2d
 
 #: A box has so many cells a side, and is looked at with a margin of so many.
 CELLS, MARGIN = 24, 4
+BOX = ..., slice(MARGIN, -MARGIN), slice(MARGIN, -MARGIN)
 #: The cells' middles along either side, with the box from 0 to 1.
 MIDDLES = (np.arange(-MARGIN, CELLS + MARGIN) + 0.5) / CELLS
 # Colours are sorted into so many bins, whose width is this share of their spread.
@@ -36,21 +37,24 @@ def object_chances(colours: Tensor, is_known: Tensor) -> Tensor:
     shapes, edges = _candidates()
     spread = colours[:, is_known].var(1).sum().sqrt().clamp(min=1e-12)
     colours = colours / spread
-    information = _information(shapes[:, is_known.flatten()], colours[:, is_known].T)
+    information = _information(shapes, colours, is_known)
     if information.max() < _BY_CHANCE:
         # An object that looks like its ground would be cut up at random.
         return colours.new_ones(CELLS, CELLS)
     along_edges, areas = edges @ _edge_directions(colours), shapes.sum(1) / CELLS**2
     odds = _PER_NAT * information + _PER_EDGE * along_edges + _PER_AREA * areas
-    return (odds.softmax(0) @ shapes).view_as(is_known)[MARGIN:-MARGIN, MARGIN:-MARGIN]
+    return (odds.softmax(0) @ shapes).view(CELLS, CELLS)
 
 
-def _information(shapes: Tensor, colours: Tensor) -> Tensor:
+def _information(shapes: Tensor, colours: Tensor, is_known: Tensor) -> Tensor:
     """The mutual information between a cell's colour and its being in the shape."""
+    is_in_box = torch.zeros_like(is_known)
+    is_in_box[BOX] = True
+    colours, is_in_box = colours[:, is_known].T, is_in_box[is_known]
     centres = colours[np.linspace(0, len(colours) - 1, _BINS).astype(int)]
     # Clamped, as subnormal numbers make a CPU slow.
     bins = (torch.cdist(colours, centres) / _BANDWIDTH).square().div(-2).clamp(min=-30).softmax(1)
-    inside, total = shapes @ bins, bins.sum(0)
+    inside, total = shapes @ bins[is_in_box], bins.sum(0)
 
     def entropy(counts: Tensor) -> Tensor:
         counts = counts.clamp(min=1e-6)
@@ -69,7 +73,7 @@ def _edge_directions(colours: Tensor) -> Tensor:
 
 @cache
 def _candidates() -> tuple[Tensor, Tensor]:
-    """Each shape's cells, and the weights that give the mean edge strength along its border."""
+    """Each shape's cells in the box, and the weights for the mean edge along its border."""
     fine, coarse = np.linspace(0.06, 0.94, 9), np.linspace(0.08, 0.92, 5)
     # Where it touches the top, right, bottom and left side, and how deep the cuts go.
     settings = [(0.5, 0.5, 0.5, 0.5, depth) for depth in (1e-3, 0.3)]
@@ -90,4 +94,4 @@ def _candidates() -> tuple[Tensor, Tensor]:
     rows, columns = torch.gradient(avg_pool2d(shapes, 3, 1, 1), dim=(1, 2))
     length = torch.hypot(rows, columns)[:, None]
     normals = torch.stack([rows * rows, 2 * rows * columns, columns * columns], 1) / (length + 1e-6)
-    return shapes.flatten(1), (normals / length.sum((2, 3), keepdim=True)).flatten(1)
+    return shapes[BOX].flatten(1), (normals / length.sum((2, 3), keepdim=True)).flatten(1)
