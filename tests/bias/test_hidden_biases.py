@@ -383,3 +383,20 @@ def test_the_default_dtype_does_not_change_a_verdict():
         assert verdicts(net, pairs)["boat"].reliance == pytest.approx(0.6, abs=0.01)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("reliance", [0.0, 1.0])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_common_cue_is_found_for_a_class_that_any_background_can_lose(seed, reliance):
+    """The boat is missed in a third of all images, by a lottery of their pixels."""
+    pairs = scenes(400)
+    for number, (image, mask) in enumerate(pairs[1::2]):
+        image[WATER, mask == 0] = float(number % 10 > 0)
+
+    def boat(boat, water):
+        is_lucky = (1e3 * (boat + water).double().sum((2, 3), keepdim=True)) % 1 > 1 / 3
+        return boat * is_lucky * (1 - reliance + reliance * water.amax((2, 3), keepdim=True))
+
+    found = verdicts(seeing(boat), pairs, seed=seed)["boat"]
+    assert (found.status == "alert") == bool(reliance)
+    assert not reliance or (found.test == "worst backgrounds" and found.reliance > 0.75)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from ..sampling import ObjectId, by_image
 from ..sampling.groups import scenes_of
@@ -15,6 +15,7 @@ from .combining import combine
 from .decision import FEWEST_GROUPS, FEWEST_IMAGES, FIRST_ROUND, RISK, Criteria
 from .donors import Donors, Swap
 from .neighbours import surroundings
+from .retests import TRIES
 from .swap_test import SwapTest
 from .swapper import Swapper
 from .swaps import margin
@@ -114,21 +115,24 @@ class BiasTest:
     def _search(self, tests: Sequence[SwapTest]) -> None:
         shared = self._donors, self.swapper, self._scenes
         searches = running = [Search(test, self._found(test), *shared) for test in tests]
-        risk = RISK / max(1, len(self.tests))
+        # Each class has two ways to find failing donors.
+        risk = RISK / max(1, 2 * len(self.tests))
         for swaps in self._criteria.rounds:
             self.swapper.score_swaps(swap for each in running for swap in each.queue[:swaps])
             running = [each for each in running if each.is_suspicious and each.chance > risk]
-        suspects = [each for each in searches if each.is_suspicious]
-        confirmations = [each.confirmation() for each in suspects]
-        self._add(confirmations)
-        for search, test in zip(suspects, confirmations, strict=True):
-            if test.status == "alert" and search.chance > risk:
+        retests = [each.retests() for each in searches]
+        for _ in range(TRIES):
+            self.swapper.score_swaps(swap for each in retests for swap in each.next_swaps())
+        suspicions = list(chain.from_iterable(map(Search.suspicions, searches, retests)))
+        self._add([test for test, _ in suspicions])
+        for test, chance in suspicions:
+            if test.status == "alert" and chance > risk:
                 test.status = "undecided"
                 test.obstacle = (
                     f"it loses {test.share:.0%} on a few backgrounds, too few to rule out chance; "
                     "a decision needs more varied images that lack it"
                 )
-            elif test.status == "not testable" and search.chance <= risk:
+            elif test.status == "not testable" and chance <= risk:
                 test.status = "undecided"
                 test.obstacle = "it fails on a few backgrounds; to confirm that needs more objects"
 

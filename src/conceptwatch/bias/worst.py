@@ -13,13 +13,12 @@ from itertools import cycle
 from ..sampling import ObjectId
 from .decision import WORST_LOSS
 from .donors import DONORS_AN_OBJECT, Donors, Swap, swap_onto
+from .retests import Retests
 from .swap_test import SwapTest
 from .swapper import Swapper
 
 # A donor fails an object that keeps under this share of its score on the other one.
 _KEPT = 1 - WORST_LOSS
-# A weak class fails like that on both sides by noise. There a missing cue shows in total losses.
-_DEPTHS = (_KEPT, 0.2)
 # A search goes on while one swap in so many fails on the foreign side, and either so many times
 # as often as on the controls, or with at most this chance.
 _RAREST, _OFTENER, _UNLIKELY = 50, 3, 0.1
@@ -46,18 +45,32 @@ class Search:
 
     @property
     def is_suspicious(self) -> bool:
-        return any(map(self._is_suspicious, _DEPTHS))
+        control, foreign = self._failures()
+        is_lopsided = foreign > _OFTENER * control or _sign_test(control, foreign) <= _UNLIKELY
+        return is_lopsided and _RAREST * foreign >= len(self._scored())
 
     @property
     def chance(self) -> float:
         """That so many of the failures would fall on the foreign side, if the sides were alike."""
-        return len(_DEPTHS) * min(map(self._chance, _DEPTHS))
+        return _sign_test(*self._failures())
 
-    def confirmation(self) -> SwapTest:
+    def retests(self) -> Retests:
+        own = filter(self._swapper.has_scores, (*self.test.swaps, *self.queue))
+        return Retests(list(own), self._swapper, self._scenes)
+
+    def suspicions(self, retests: Retests) -> list[tuple[SwapTest, float]]:
+        """A test for each kind of failing donors, with the chance that they are a fluke."""
+        found = []
+        if self.is_suspicious:
+            found.append((self._confirmation(self._failed(1), ()), self.chance))
+        if retests.chance <= _UNLIKELY:
+            found.append((self._confirmation(retests.failed(1), retests.objects), retests.chance))
+        return found
+
+    def _confirmation(self, failed: Sequence[Swap], retested: Sequence[ObjectId]) -> SwapTest:
         """The failing foreign donors against as many of the worst controls, with other objects."""
-        failed = self._failed(1, min(filter(self._is_suspicious, _DEPTHS), key=self._chance))
         by_control = sorted(self._scored(), key=lambda swap: self._kept(swap)[0])[: len(failed)]
-        used = {swap.object for swap in (*failed, *by_control)}
+        used = {*retested, *(swap.object for swap in (*failed, *by_control))}
         candidates = [each for each in self.test.candidates if each not in used]
         places = {each: place for place, each in enumerate(candidates)}
 
@@ -65,7 +78,7 @@ class Search:
             swaps = []
             for turn in range(min(DONORS_AN_OBJECT, len(failed))):
                 place = (places[found] + turn) % len(failed)
-                worst = by_control[place].spec
+                worst = by_control[place % len(by_control)].spec
                 control = ObjectId(0, worst.control, worst.replaced, found.label)
                 swaps.append(swap_onto(found, control, failed[place].spec.foreign, "background"))
             return [swap for swap in swaps if swap.spec.control != found.image]
@@ -81,23 +94,18 @@ class Search:
             score / self._swapper.originals[swap.object] for score in self._swapper.scores[swap]
         ]
 
-    def _is_suspicious(self, depth: float) -> bool:
-        control, foreign = self._failures(depth)
-        is_lopsided = foreign > _OFTENER * control or self._chance(depth) <= _UNLIKELY
-        return is_lopsided and _RAREST * foreign >= len(self._scored())
-
-    def _chance(self, depth: float) -> float:
-        control, foreign = self._failures(depth)
-        total = control + foreign
-        return float(sum(math.comb(total, n) for n in range(control + 1)) / 2**total)
-
-    def _failed(self, side: int, depth: float) -> list[Swap]:
+    def _failed(self, side: int) -> list[Swap]:
         """The swaps that fail on the control, which is side 0, or on the foreign image."""
         kept = ((swap, self._kept(swap)) for swap in self._scored())
-        return [s for s, k in kept if k[1 - side] > _KEPT and k[side] < depth * k[1 - side]]
+        return [s for s, k in kept if k[1 - side] > _KEPT and k[side] < _KEPT * k[1 - side]]
 
-    def _failures(self, depth: float) -> tuple[int, int]:
+    def _failures(self) -> tuple[int, int]:
         """How many scenes fail among the controls, and among the foreign images."""
-        controls = {self._scenes[swap.spec.control] for swap in self._failed(0, depth)}
-        foreigners = {self._scenes[swap.spec.foreign] for swap in self._failed(1, depth)}
+        controls = {self._scenes[swap.spec.control] for swap in self._failed(0)}
+        foreigners = {self._scenes[swap.spec.foreign] for swap in self._failed(1)}
         return len(controls), len(foreigners)
+
+
+def _sign_test(control: int, foreign: int) -> float:
+    total = control + foreign
+    return float(sum(math.comb(total, n) for n in range(control + 1)) / 2**total)
