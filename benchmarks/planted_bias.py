@@ -119,7 +119,7 @@ def report(rows: list[dict]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="holds vhr10/ and camvid/, for the real scenes")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11], help="100 is for tuning")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[16, 17], help="100 is for tuning")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--weights", type=Path, default=Path("runs/planted"))
     parser.add_argument("--results", type=Path, default=Path("runs/planted_bias.jsonl"))
