@@ -32,8 +32,8 @@ def test_an_alert_arrives_once_when_it_starts_and_once_when_it_clears(tmp_path, 
     calls, counts, board = [], [], TensorBoardLogger(tmp_path)
     monitor = monitor_with(on_alert=calls.append)
     counter = LambdaCallback(on_train_epoch_end=lambda *_: counts.append(len(monitor.alerts)))
-    # 0.12 alone would raise no alert, and NaN makes the class not testable.
-    fit([0, 0.7, 0.12, math.nan, 0.6, 0, 0], monitor, counter, logger=board)
+    # 0.105 alone would raise no alert, and NaN makes the class not testable.
+    fit([0, 0.7, 0.105, math.nan, 0.6, 0, 0], monitor, counter, logger=board)
     assert counts == [0, 1, 1, 0, 1, 0, 0]
     assert [(call.name, call.status) for call in calls] == [("boat", "alert"), ("boat", "clean")]
     printed = capsys.readouterr().out
@@ -148,7 +148,7 @@ def test_the_background_alone_does_not_pass_a_release_check():
 def test_a_reused_monitor_starts_afresh():
     calls = []
     monitor = monitor_with(on_alert=calls.append)
-    for reliance in (0.7, 0.12, 0.7):
+    for reliance in (0.7, 0.105, 0.7):
         fit([reliance], monitor)
         assert bool(monitor.alerts) == (reliance == 0.7)
     assert [call.status for call in calls] == ["alert", "alert"]
@@ -170,9 +170,9 @@ def test_the_end_of_fit_and_a_later_validate_repeat_the_open_alerts(capsys):
 def test_validate_names_and_draws_what_is_not_known_to_be_clean(tmp_path, capsys):
     monitor, board = monitor_with(tolerance=0.21, max_swaps=20), TensorBoardLogger(tmp_path)
     data = batches(scenes(60, dogs=2))
-    trainer_with(monitor, logger=board).validate(Watched(Segmenter(0.2)), data, verbose=False)
+    trainer_with(monitor, logger=board).validate(Watched(Segmenter(0.11)), data, verbose=False)
     printed = capsys.readouterr().out
-    assert "undecided: boat loses 20% of its score" in printed
+    assert "undecided: boat loses 11% of its score" in printed
     assert re.search("not testable: .*dog\n", printed)
     assert monitor.report_path in printed and "whole boxes" not in printed
     assert events(board.log_dir).Tags()["images"] == ["bias/boat"]

@@ -140,6 +140,7 @@ def test_only_a_clean_verdict_clears_an_alert(capsys):
     monitor = cw.ContextBiasMonitor(NAMES, concepts=False, on_alert=changes.append)
     trainer, module = trainer_with(monitor, max_epochs=1), Prepares(Segmenter(0.4), lambda x: x)
     trainer.fit(module, batches(scenes(8)), batches(scenes()))
+    module.net.reliance = 0.11
     trainer.test(module, batches(scenes(16)), verbose=False)
     assert monitor.verdicts[1].status == "undecided" and len(changes) == 1
     printed = capsys.readouterr().out

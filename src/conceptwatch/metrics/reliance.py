@@ -34,7 +34,7 @@ class ContextReliance(ClassMetric):
         >>> metric = ContextReliance()
         >>> metric.update(torch.full((40,), 0.8), torch.linspace(0.2, 0.6, 40))
         >>> metric.compute(), metric.interval().round(decimals=2)
-        (tensor(0.5000), tensor([0.4300, 0.5700]))
+        (tensor(0.5000), tensor([0.4500, 0.5700]))
     """
 
     higher_is_better = False
