@@ -28,15 +28,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="0 is for tuning")
+    parser.add_argument("--bf16", action="store_true", help="mixed precision, which is quicker")
     options = parser.parse_args()
     names, reliances = read_class_names(options.data), {}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     print(machine())
     for name in options.models:
         net, loader = load(options.data, name)
-        net, batches = net.to("cuda" if torch.cuda.is_available() else "cpu"), list(loader)
+        net, batches = net.to(device, memory_format=torch.channels_last), list(loader)
         started = time.perf_counter()
-        runs = [cw.audit(net, batches, names, concepts=False, seed=s) for s in options.seeds]
+        with torch.autocast(device, torch.bfloat16, options.bf16):
+            runs = [cw.audit(net, batches, names, concepts=False, seed=s) for s in options.seeds]
         print(f"\n{name}: {(time.perf_counter() - started) / len(runs):.0f} s a seed")
         for own in zip(*(run.verdicts for run in runs), strict=True):
             print(f"| {own[0].name} | {cell(own)} | {own[0].reason} |", flush=True)

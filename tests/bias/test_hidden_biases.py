@@ -400,3 +400,18 @@ def test_a_common_cue_is_found_for_a_class_that_any_background_can_lose(seed, re
     found = verdicts(seeing(boat), pairs, seed=seed)["boat"]
     assert (found.status == "alert") == bool(reliance)
     assert not reliance or (found.test == "worst backgrounds" and found.reliance > 0.75)
+
+
+@pytest.mark.parametrize("seed", [5, 6])
+def test_the_search_goes_on_while_only_foreign_donors_lose_every_object(seed):
+    """One other image in 15 lacks the cue, which is too small for a thumbnail to show."""
+    pairs, chance = scenes(600), torch.Generator().manual_seed(seed)
+    for number, (image, _) in enumerate(pairs):
+        image[WATER] = 0.3 * torch.rand((), generator=chance)
+        image[WATER, [0, 0, -1, -1], [0, -1, 0, -1]] += 0.7 * float(number % 30 != 1)
+
+    def boat(boat, water):
+        is_lucky = (1e3 * (boat + water).double().sum((2, 3), keepdim=True)) % 1 > 1 / 6
+        return boat * is_lucky * (water.amax((2, 3), keepdim=True) > 0.5)
+
+    assert verdicts(seeing(boat), pairs, seed=seed)["boat"].status in ("alert", "undecided")

@@ -7,7 +7,7 @@ which nothing was found yet is tried again, with objects that pasting does not h
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import cycle, islice
 from statistics import fmean, median
 
@@ -18,6 +18,8 @@ from .swapper import Swapper
 
 #: A donor has failed once so many objects that the model finds were lost on it, and none kept.
 TRIES = 4
+#: Foreign donors are suspected if they fail over so many times as often as the controls.
+OFTENER = 3
 # An object is lost under this share of its class's usual score.
 _LOST = 0.2
 # One object in so many serves for the retests. The others are left to confirm them.
@@ -36,8 +38,9 @@ class Retests:
         self.objects = best[: max(TRIES, len(best) // _SERVING)]
         self._least = _LOST * median([swapper.originals[each] for each in found] or [0])
 
-    def next_swaps(self) -> list[Swap]:
-        """One more try for each donor in doubt. The caller scores them."""
+    def next_swaps(self, scored: Iterable[Swap]) -> list[Swap]:
+        """One more try for each donor in doubt, among them those of further ``scored`` swaps."""
+        self._swaps = list(dict.fromkeys([*self._swaps, *scored]))
         sides = [self._by_donor(side).values() for side in (0, 1)]
         doubts = [[own[0] for own in sides[n] if 0 <= self._losses(own, n) < TRIES] for n in (0, 1)]
         count = max(map(len, doubts)) if self.objects else 0
@@ -63,6 +66,12 @@ class Retests:
     def failed(self, side: int) -> list[Swap]:
         """One swap for each donor that has failed."""
         return [own[0] for own in self._by_donor(side).values() if self._losses(own, side) >= TRIES]
+
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether foreign donors fail several times as often as controls."""
+        control, foreign = (len(self.failed(n)) / max(1, len(self._by_donor(n))) for n in (0, 1))
+        return foreign > OFTENER * control
 
     @property
     def chance(self) -> float:

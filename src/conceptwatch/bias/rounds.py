@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain, zip_longest
+from itertools import zip_longest
 
 from ..sampling import ObjectId, by_image
 from ..sampling.groups import scenes_of
@@ -119,11 +119,10 @@ class BiasTest:
         risk = RISK / max(1, 2 * len(self.tests))
         for swaps in self._criteria.rounds:
             self.swapper.score_swaps(swap for each in running for swap in each.queue[:swaps])
-            running = [each for each in running if each.is_suspicious and each.chance > risk]
-        retests = [each.retests() for each in searches]
-        for _ in range(TRIES):
-            self.swapper.score_swaps(swap for each in retests for swap in each.next_swaps())
-        suspicions = list(chain.from_iterable(map(Search.suspicions, searches, retests)))
+            for _ in range(TRIES):
+                self.swapper.score_swaps(swap for each in running for swap in each.next_retests())
+            running = [each for each in running if each.needs_more_donors(risk)]
+        suspicions = [suspicion for each in searches for suspicion in each.suspicions()]
         self._add([test for test, _ in suspicions])
         for test, chance in suspicions:
             if test.status == "alert" and chance > risk:

@@ -13,15 +13,15 @@ from itertools import cycle
 from ..sampling import ObjectId
 from .decision import WORST_LOSS
 from .donors import DONORS_AN_OBJECT, Donors, Swap, swap_onto
-from .retests import Retests
+from .retests import OFTENER, Retests
 from .swap_test import SwapTest
 from .swapper import Swapper
 
 # A donor fails an object that keeps under this share of its score on the other one.
 _KEPT = 1 - WORST_LOSS
-# A search goes on while one swap in so many fails on the foreign side, and either so many times
-# as often as on the controls, or with at most this chance.
-_RAREST, _OFTENER, _UNLIKELY = 50, 3, 0.1
+# A search goes on while one swap in so many fails on the foreign side, and either far more
+# often than on the controls, or with at most this chance.
+_RAREST, _UNLIKELY = 50, 0.1
 
 
 class Search:
@@ -42,11 +42,22 @@ class Search:
         for control, foreign in zip(cycle(controls), (k for k in foreigners if k not in met)):
             pasted = next(each for each in objects if each.image != control.image)
             self.queue.append(swap_onto(pasted, control, foreign, "background"))
+        self.retests = Retests(list(filter(swapper.has_scores, test.swaps)), swapper, scenes)
+
+    def next_retests(self) -> list[Swap]:
+        """One more try for each donor in doubt, also those just met. The caller scores them."""
+        return self.retests.next_swaps(filter(self._swapper.has_scores, self.queue))
+
+    def needs_more_donors(self, risk: float) -> bool:
+        """Whether either way of counting points to foreign donors, but cannot rule out chance."""
+        chances = [self.chance] if self.is_suspicious else []
+        chances += [self.retests.chance] if self.retests.is_suspicious else []
+        return min(chances, default=0) > risk
 
     @property
     def is_suspicious(self) -> bool:
         control, foreign = self._failures()
-        is_lopsided = foreign > _OFTENER * control or _sign_test(control, foreign) <= _UNLIKELY
+        is_lopsided = foreign > OFTENER * control or _sign_test(control, foreign) <= _UNLIKELY
         return is_lopsided and _RAREST * foreign >= len(self._scored())
 
     @property
@@ -54,13 +65,9 @@ class Search:
         """That so many of the failures would fall on the foreign side, if the sides were alike."""
         return _sign_test(*self._failures())
 
-    def retests(self) -> Retests:
-        own = filter(self._swapper.has_scores, (*self.test.swaps, *self.queue))
-        return Retests(list(own), self._swapper, self._scenes)
-
-    def suspicions(self, retests: Retests) -> list[tuple[SwapTest, float]]:
+    def suspicions(self) -> list[tuple[SwapTest, float]]:
         """A test for each kind of failing donors, with the chance that they are a fluke."""
-        found = []
+        found, retests = [], self.retests
         if self.is_suspicious:
             found.append((self._confirmation(self._failed(1), ()), self.chance))
         if retests.chance <= _UNLIKELY:
