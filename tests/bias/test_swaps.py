@@ -125,6 +125,19 @@ def test_an_estimated_outline_is_the_ellipse_and_not_its_box(seed):
     assert uncut.area == own.areas[0]
 
 
+@pytest.mark.parametrize(("green_rows", "is_kept"), [(30, True), (80, False)])
+def test_a_rings_inside_is_surely_its_own_unless_the_ground_shows_through(green_rows, is_kept):
+    torch.manual_seed(0)
+    rows, columns = torch.meshgrid(torch.arange(80), torch.arange(80), indexing="ij")
+    radius = torch.hypot(rows - 39.5, columns - 39.5)
+    is_red = (radius >= 19) & (radius < 24)
+    is_green = ((rows < green_rows) | (radius < 19)) & ~is_red
+    image = torch.stack([is_red, is_green, ~is_red & ~is_green]) + 0.02 * torch.randn(3, 80, 80)
+    task, targets = cw.Detection(), [{"boxes": [[16, 16, 64, 64]], "labels": [1]}]
+    [(_, sure)] = estimate_outlines(task.annotate(task.parse(image[None], targets), None), [0])
+    assert sure.to_tensor()[radius < 14].unique().tolist() == [is_kept]
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_slanted_bridge_leaves_its_water_behind_though_that_is_rare_around_it(seed, mirrored):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import avg_pool2d, interpolate
 
 from ..batching import on_device, to_host
 from ..tasks import Batch, Mask
@@ -27,6 +27,10 @@ _DOUBTFUL, _FEW = 0.1, 0.03
 _LEAST_AREA, _LEAST_SPAN, _LEAST_SOLID = 0.15, 0.8, 0.4
 # A colour that is less common than this in the ring is surely the object's.
 _SURE = 0.3
+# A patch is broad where it covers this share of a square of so many cells a side.
+_BROAD, _SQUARE = 0.8, 9
+# What encloses it may have gaps of under so many cells.
+_GAP = 5
 # Neither a colour nor the shape is ever certain.
 _RAREST, _COMMONEST = 0.025, 20
 
@@ -104,7 +108,13 @@ def _outlines(colours: Tensor, probes: _Probes, box: Mask, ground: Mask) -> tupl
     if not outline.any():
         return box, box
     sure &= outline
-    return enlarged(outline), enlarged(sure if sure.mean() >= _LEAST_AREA else outline)
+    if sure.mean() < _LEAST_AREA:
+        return enlarged(outline), enlarged(outline)
+    # What clings to an object is thin, and what shows through it has the ground's colour.
+    is_middle = _share_nearby(own & ~sure, _SQUARE) > _BROAD
+    is_broad = _share_nearby(is_middle, _SQUARE) > 0
+    is_enclosed = _filled(_share_nearby(sure, _GAP) > 0)
+    return enlarged(outline), enlarged(sure | (is_broad & is_enclosed & outline))
 
 
 def _is_whole(own: np.ndarray, outline: np.ndarray) -> bool:
@@ -129,6 +139,10 @@ def _chances(colours: Tensor, is_ground: np.ndarray, grid: tuple[int, int]) -> n
     is_known[BOX] = True
     chances = object_chances(colours.T.unflatten(1, is_known.shape), is_known)
     return interpolate(chances[None, None], grid, mode="area")[0, 0].numpy()
+
+
+def _share_nearby(mask: np.ndarray, side: int) -> np.ndarray:
+    return avg_pool2d(torch.from_numpy(mask)[None].float(), side, 1, side // 2)[0].numpy()
 
 
 def _filled(mask: np.ndarray) -> np.ndarray:
