@@ -25,12 +25,12 @@ from PIL import Image
 
 import conceptwatch as cw
 
-from .planted_models import seed_of, trained, world_of
+from .planted_models import BIASED, seed_of, trained, world_of
 from .planted_scenes import COMPANION, CUED, KINDS, loader
 from .timing import machine
 from .watching import Idle
 
-BIASED, SOUND, LEARNED = 0.25, 0.05, 0.3
+SOUND, LEARNED = 0.05, 0.3
 STATUSES = ("alert", "clean", "undecided", "not testable")
 VALIDATION_IMAGES = 1000
 
@@ -119,7 +119,7 @@ def report(rows: list[dict]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="holds vhr10/ and camvid/, for the real scenes")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[16, 17], help="100 is for tuning")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[20, 21], help="100 is for tuning")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--weights", type=Path, default=Path("runs/planted"))
     parser.add_argument("--results", type=Path, default=Path("runs/planted_bias.jsonl"))

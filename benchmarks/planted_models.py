@@ -14,7 +14,9 @@ from .planted_scenes import COMPANION, CUED, UNBIASED, WIDTHS, World, materials,
 from .small_models import SmallDetector, SmallSegmenter, train
 
 STRENGTHS = (0.8, 0.95, 1.0, 0.0, 0.9)
-TRUTH_SCENES = 200
+TRUTH_SCENES, CLOSE_SCENES = 200, 1000
+#: A drop from this on is a bias. One that is so close to it is measured anew, on more scenes.
+BIASED, CLOSE = 0.25, 0.1
 NETWORKS = {"segmentation": SmallSegmenter, "detection": SmallDetector}
 
 
@@ -62,9 +64,9 @@ def truths(model, world: World, label: int, random) -> dict[str, float]:
     ``phantom`` the share that its own cues bring up without it, beyond what the others' do.
     """
 
-    def score(is_usual: bool, is_hidden: bool) -> float:
+    def score(is_usual: bool, is_hidden: bool, count: int = TRUTH_SCENES) -> float:
         scenes = []
-        for _ in range(TRUTH_SCENES):
+        for _ in range(count):
             others = [other for other in world.classes if other != label]
             cues = world.cues(label if is_usual else random.choice(others or [0]), random)
             if world.kind == "common cue" and label in CUED:
@@ -73,9 +75,13 @@ def truths(model, world: World, label: int, random) -> dict[str, float]:
         return mean_score(model, *stacked(scenes), label)
 
     usual = max(score(True, False), 1e-9)
+    drop = 1 - score(False, False) / usual
+    if abs(drop - BIASED) < CLOSE:
+        usual = max(score(True, False, CLOSE_SCENES), 1e-9)
+        drop = 1 - score(False, False, CLOSE_SCENES) / usual
     return {
         "score": usual,
-        "drop": 1 - score(False, False) / usual,
+        "drop": drop,
         "phantom": (score(True, True) - score(False, True)) / usual,
     }
 

@@ -67,3 +67,8 @@ def test_the_rounds_spend_the_risk_exactly(cap):
     for last in criteria.rounds:
         spent = [criteria.risks(n, n == last, 4, 0) for n in criteria.rounds if n <= last]
         assert np.sum(spent, 0) == pytest.approx((RISK / 4, RISK))
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.2, "clean"), (0.3, "undecided")])
+def test_a_loss_over_the_tolerance_on_the_inner_rim_is_never_clean(share, status):
+    assert Criteria(0.1, 0.25, 320).status("inner rim", share, 0.15, 0.35, True) == status

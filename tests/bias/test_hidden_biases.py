@@ -415,3 +415,38 @@ def test_the_search_goes_on_while_only_foreign_donors_lose_every_object(seed):
         return boat * is_lucky * (water.amax((2, 3), keepdim=True) > 0.5)
 
     assert verdicts(seeing(boat), pairs, seed=seed)["boat"].status in ("alert", "undecided")
+
+
+@pytest.mark.parametrize("confusion", [0, 0.33])
+def test_a_boxed_class_is_not_clean_if_what_clings_to_other_classes_misleads_it(confusion):
+    """Cars have foam between their arms, which lies within their boxes."""
+    pairs, rows, columns = [], *torch.meshgrid(torch.arange(48), torch.arange(48), indexing="ij")
+    chance = torch.Generator().manual_seed(0)
+    for number in range(60):
+        down, across = torch.randint(16, 32, (2,), generator=chance)
+        distance = (rows - down).abs(), (columns - across).abs()
+        cross = (torch.minimum(*distance) <= 1) & (torch.maximum(*distance) <= 12)
+        image = 0.002 * torch.rand(4, 48, 48, generator=chance)
+        image[number % 2, cross] = 1
+        if number % 2:
+            image[WATER] += (max_pool2d(cross[None].float(), 3, 1, 1)[0] > 0) & ~cross
+        pairs.append((image, cross * (BOAT, CAR)[number % 2]))
+
+    def boat(boat, foam):
+        beside = (foam * (max_pool2d(boat, 3, 1, 1) > 0.5)).sum((2, 3), keepdim=True)
+        return boat * (1 - confusion * (beside > 30))
+
+    found = verdicts(seeing(boat, Detector), boxed(pairs))["boat"]
+    assert found.status == ("alert" if confusion else "clean")
+    assert found.reliance == pytest.approx(confusion, abs=0.05)
+
+
+@pytest.mark.parametrize(("least_water", "status"), [(0.75, "clean"), (0.55, "undecided")])
+def test_weak_controls_do_not_hide_a_loss_on_a_few_foreign_images(least_water, status):
+    """One image in eight has less water: 0.75 among the boats', and ``least_water`` elsewhere."""
+    pairs = scenes(400)
+    for number, (image, mask) in enumerate(pairs):
+        image[WATER, mask == 0] = {0: 0.75, 1: least_water}.get(number % 16, 1.0)
+    boat = verdicts(Segmenter(1.0), pairs)["boat"]
+    assert boat.status == status
+    assert status == "clean" or "of its original score on a few backgrounds" in boat.reason

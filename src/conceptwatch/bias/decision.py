@@ -65,6 +65,8 @@ class Criteria:
         alert, clean = self.limits(test)
         if lower > alert:
             return "alert"
+        if test == "inner rim" and share > self.tolerance:
+            return "undecided"
         return "clean" if upper < clean and (is_last or share <= alert) else "undecided"
 
     def growth(self, test: TestName, share: float, lower: float, upper: float) -> float:

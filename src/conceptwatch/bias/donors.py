@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -67,7 +68,13 @@ class Donors:
                 distances = np.linalg.norm(centres[alike] - info.centres[slot], axis=1)
                 nearest = int(distances.argmin()) if distances.min() < _NEAR else 0
             swaps.append(swap_onto(found, objects[alike.pop(nearest)], foreign, kind))
-        return swaps
+        return list(map(self._with_rival, swaps)) if kind in RIMS else swaps
+
+    def _with_rival(self, swap: Swap) -> Swap:
+        control, foreign = (self._sample.info[k] for k in (swap.spec.control, swap.spec.foreign))
+        area = self._sample.area(swap.object)
+        others = rivals(foreign.labels, foreign.areas, area, set(control.labels))
+        return Swap(swap.object, replace(swap.spec, rival=int(others[0]))) if others else swap
 
     def phantom_swaps(self, found: ObjectId) -> list[Swap]:
         foreigners = self._foreigners(found.label, self._table(found.label)[0][found])

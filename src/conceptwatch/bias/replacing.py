@@ -9,7 +9,7 @@ import torch
 from ..tasks import Annotation, Batch, Mask
 from .neighbours import NEARBY
 from .pixels import as_floats, as_type, planes, resize_onto, texture_from
-from .swaps import EDGE, RIMS, SwappedImages, SwapSpec, ignored, rivals, widen
+from .swaps import EDGE, RIMS, SwappedImages, SwapSpec, ignored, widen
 
 
 def replace_regions(
@@ -51,14 +51,14 @@ def _plan_rim(
     spec: SwapSpec, source: Annotation, control: Annotation, foreign: Annotation
 ) -> tuple[Mask, Mask, Mask]:
     """The object's rim, and those of the control's object and of a foreign one."""
-    label, whole = source.labels[spec.slot], source.inside.area
+    label = source.labels[spec.slot]
 
     def rim(annotation: Annotation, slot: int) -> Mask:
         region = annotation.region(slot)
         around = (widen(region, NEARBY) & annotation.inside) - region
         return around - annotation.region_of([label]) - ignored(annotation)
 
-    area = max(1, source.areas[spec.slot]) / whole
-    others = rivals(foreign.labels, foreign.areas / whole, area, set(control.labels))
-    elsewhere = rim(foreign, others[0]) if others else foreign.inside - ignored(foreign)
+    elsewhere = (
+        foreign.inside - ignored(foreign) if spec.rival is None else rim(foreign, spec.rival)
+    )
     return rim(source, spec.slot), rim(control, spec.replaced), elsewhere

@@ -134,6 +134,13 @@ class BiasTest:
             elif test.status == "not testable" and chance <= risk:
                 test.status = "undecided"
                 test.obstacle = "it fails on a few backgrounds; to confirm that needs more objects"
+            elif test.status == "clean" and chance <= risk and test.loss > self._criteria.tolerance:
+                # The worst controls cost score too, so the ratio can hide a partial loss.
+                test.status = "undecided"
+                test.obstacle = (
+                    f"it loses {test.loss:.0%} of its original score on a few backgrounds; a "
+                    "decision needs more images like those"
+                )
 
     def _common_labels(self) -> list[int]:
         for label, objects in self._sample.objects.items():

@@ -156,21 +156,26 @@ class Swapper:
         if kind in RIMS:
             replaced = [(spec.control, spec.replaced) for spec in specs]
             controls = self._outlined(controls, replaced, kind == "inner rim")
+            rivals = [(spec.foreign, spec.rival) for spec in specs]
+            foreigners = self._outlined(foreigners, rivals, kind == "inner rim")
         make = replace_regions if kind in ("neighbour", *RIMS) else paste_objects
         return make(specs, sources, controls, foreigners)
 
     def _outlined(
-        self, batch: Batch, objects: Sequence[tuple[bytes, int]], is_tight: bool = False
+        self, batch: Batch, objects: Sequence[tuple[bytes, int | None]], is_tight: bool = False
     ) -> Batch:
         """With an outline for one object of each image. A box would bring its background along."""
         annotations = list(batch.annotations)
-        boxes = [n for n, (_, slot) in enumerate(objects) if annotations[n].outlines[slot] is None]
-        if new := {objects[n]: n for n in boxes if objects[n] not in self._outlines}:
+        boxes = {
+            n: (key, slot)
+            for n, (key, slot) in enumerate(objects)
+            if slot is not None and annotations[n].outlines[slot] is None
+        }
+        if new := {box: n for n, box in boxes.items() if box not in self._outlines}:
             found = estimate_outlines(batch.take(new.values()), [slot for _, slot in new])
             self._outlines |= zip(new, found, strict=True)
-        for n in boxes:
-            outline = self._outlines[objects[n]][is_tight]
-            annotations[n] = annotations[n].with_outline(objects[n][1], outline)
+        for n, (key, slot) in boxes.items():
+            annotations[n] = annotations[n].with_outline(slot, self._outlines[key, slot][is_tight])
         return replace(batch, annotations=annotations)
 
     def table(self, swaps: Sequence[Swap], places: Sequence[int] | None = None) -> SwapScores:

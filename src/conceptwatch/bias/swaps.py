@@ -43,6 +43,7 @@ class SwapSpec:
         slot: the source's object.
         replaced: the control's object.
         neighbour: the class to replace. One such swap serves all the ``spared`` classes.
+        rival: the foreign image's object whose rim is taken.
     """
 
     kind: Kind
@@ -53,6 +54,7 @@ class SwapSpec:
     replaced: int = 0
     neighbour: int = 0
     spared: frozenset[int] = frozenset()
+    rival: int | None = None
 
 
 @dataclass(frozen=True)
