@@ -18,7 +18,8 @@ from tests.callbacks.training import events
 
 
 def test_the_demo_finds_the_planted_bias_and_removes_it(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("conceptwatch.demo.__main__.scenes", partial(scenes, size=32))
+    # On smaller scenes, the CPU's rounding decides whether the model learns the bias at all.
+    monkeypatch.setattr("conceptwatch.demo.__main__.scenes", partial(scenes, size=48))
     demo(["--logdir", str(tmp_path), "--epochs", "5"])
     printed = capsys.readouterr().out
     rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines() if line.strip()}
